@@ -1,0 +1,1 @@
+"""From a plugin's samples to batches: list, hash, split, decode, cache and augment."""

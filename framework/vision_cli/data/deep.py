@@ -1,0 +1,99 @@
+"""Images of more than 8 bits: reading them whole, and scaling them with their contrast kept."""
+
+import io
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
+
+from vision_cli.errors import VisionError
+
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
+_MOST_OUT_OF_RANGE = 0.1
+_BAND_VALUES = 4_000_000
+
+
+def is_deep(image: Image.Image) -> bool:
+    if image.mode.startswith(("I", "F")):
+        return True
+    # Pillow opens 16-bit colour as 8-bit. Only the raw mode of its tiles tells.
+    tiles = getattr(image, "tile", ())
+    return image.format in ("PNG", "TIFF") and image.mode != "CMYK" and ";16" in str(tiles[0].args)
+
+
+def read(image: Image.Image, data: bytes) -> NDArray[Any]:
+    """An upright H×W×C array with the file's own values."""
+    if image.mode.startswith(("I", "F")) and "transparency" not in image.info:
+        return np.asarray(ImageOps.exif_transpose(image))[..., None]
+    if image.format == "TIFF":
+        return read_tiff(data, image.width * image.height)
+    import imagecodecs
+
+    return _upright(imagecodecs.png_decode(data), image.getexif().get(ExifTags.Base.Orientation))
+
+
+def read_tiff(data: bytes, max_pixels: int) -> NDArray[Any]:
+    """The first page of a 16-bit or float colour TIFF, which Pillow narrows or cannot open."""
+    import imagecodecs
+
+    tags, file = TiffImagePlugin.ImageFileDirectory_v2(data[:8]), io.BytesIO(data)
+    file.seek(tags.next)
+    tags.load(file)
+    if tags[TiffImagePlugin.IMAGEWIDTH] * tags[TiffImagePlugin.IMAGELENGTH] > max_pixels:
+        raise Image.DecompressionBombError
+    bands = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
+    if bands > 4:
+        raise VisionError(f"has {bands} bands, and only grey and colour images can be read")
+    array = imagecodecs.tiff_decode(data, index=0)
+    if array.ndim == 3 and tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2:
+        array = np.moveaxis(array, 0, -1)
+    return _upright(np.atleast_3d(array), tags.get(ExifTags.Base.Orientation))
+
+
+def _upright(array: NDArray[Any], orientation: int | None) -> NDArray[Any]:
+    if orientation in (5, 6, 7, 8):
+        array = array.swapaxes(0, 1)
+    rows = -1 if orientation in (3, 4, 7, 8) else 1
+    columns = -1 if orientation in (2, 3, 6, 7) else 1
+    return array[::rows, ::columns]
+
+
+def _colours(array: NDArray[Any]) -> NDArray[Any]:
+    return array[..., :-1] if array.shape[2] in (2, 4) else array
+
+
+def extremes(array: NDArray[Any]) -> tuple[float, float]:
+    values = _colours(array)
+    if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+        values = values[finite]
+    if not values.size:
+        raise VisionError("holds no finite values")
+    return float(values.min()), float(values.max())
+
+
+def range_for(low: float, high: float) -> tuple[float, float]:
+    """Widen the values seen to round figures, so that one more file seldom changes a dataset's rule."""
+    if high <= low:
+        return min(low, 0.0), max(high, 1.0)
+    step = 2.0 ** math.ceil(math.log2(high - low)) / 4
+    return math.floor(low / step) * step, math.ceil(high / step) * step
+
+
+def to_8_bits(array: NDArray[Any], value_range: tuple[float, float] | None) -> NDArray[np.uint8]:
+    low, high = value_range or range_for(*extremes(array))
+    count = _colours(array).shape[2]
+    opaque = np.iinfo(array.dtype).max if array.dtype.kind in "ui" else 1.0
+    result, outside = np.empty(array.shape, np.uint8), 0
+    rows = max(1, _BAND_VALUES // array[0].size)
+    for top in range(0, len(array), rows):  # In bands, so that the float copy stays small.
+        band = array[top : top + rows].astype(np.float32)
+        band[..., :count] = (band[..., :count] - low) / (high - low)
+        band[..., count:] /= opaque
+        outside += int(np.count_nonzero(np.abs(band[..., :count] - 0.5) > 0.55))
+        result[top : top + rows] = np.rint(np.nan_to_num(band).clip(0, 1) * 255)
+    if outside > _MOST_OUT_OF_RANGE * _colours(array).size:
+        found = "{:g} to {:g}".format(*extremes(array))
+        raise VisionError(f"its values run from {found}, but the model was trained on {low:g} to {high:g}")
+    return result

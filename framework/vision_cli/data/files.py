@@ -1,0 +1,105 @@
+"""Finding the images below a folder."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from vision_cli.errors import VisionError
+from vision_cli.registry.contracts import Skipped
+from vision_cli.spec import SplitName
+
+IMAGE_SUFFIXES = frozenset({
+    "jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "bmp", "gif", "tif", "tiff", "webp",
+    "avif", "avifs", "heic", "heif", "hif", "ppm", "pgm", "pbm", "pnm", "jp2",
+})  # fmt: skip
+# What people and their tools keep beside images. These are passed over without a word.
+_SIDE_SUFFIXES = frozenset({
+    "txt", "md", "rst", "csv", "tsv", "xlsx", "json", "jsonl", "xml", "xmp", "aae", "yaml", "yml", "toml",
+    "ini", "db", "py", "ipynb", "log",
+})  # fmt: skip
+_JUNK = re.compile(r"\..*|__macosx|__pycache__|@eadir|\$recycle\.bin|lost\+found|icon\r", re.IGNORECASE)
+_PAPERWORK = re.compile(r"(readme|licen[cs]e|copying)\b", re.IGNORECASE)
+_SPLIT_WORDS: dict[str, SplitName] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@dataclass(frozen=True)
+class ImageTree:
+    """The names of the images in each folder that has any, keyed by the folder's parts below the root."""
+
+    root: Path
+    folders: dict[tuple[str, ...], list[str]]
+    skipped: list[Skipped]
+
+    def files(self, folder: tuple[str, ...]) -> list[tuple[str, str]]:
+        """The path, and the path relative to the root, of each image directly in a folder."""
+        below = "".join(f"{part}/" for part in folder)
+        base = os.path.join(self.root, below)
+        return [(base + name, below + name) for name in self.folders[folder]]
+
+
+def split_named(name: str) -> SplitName | None:
+    """The split that a name such as 'Validation', 'test1' or 'seg_train' stands for."""
+    found = {_SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_WORDS}
+    return found.pop() if len(found) == 1 else None
+
+
+def is_junk(name: str) -> bool:
+    return _JUNK.fullmatch(name) is not None
+
+
+def find_images(root: Path) -> ImageTree:
+    """Walk a folder, following links but never a loop. Files with odd endings are judged by content."""
+    if not root.is_dir():
+        raise VisionError(
+            f"{root} is not a folder. Expected a folder of images, an archive or a label table."
+        )
+    tree = ImageTree(root, {}, [])
+    _walk(tree, (), frozenset())
+    return tree
+
+
+def _walk(tree: ImageTree, parts: tuple[str, ...], above: frozenset[tuple[int, int]]) -> None:
+    path = tree.root.joinpath(*parts)
+    try:
+        status = path.stat()
+        identity = (status.st_dev, status.st_ino)
+        if identity in above:
+            return
+        with os.scandir(path) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+    except OSError as error:
+        # Passing over it could lose a whole class.
+        raise VisionError(f"Cannot read the folder {path}: {error.strerror}.") from None
+    images = []
+    for entry in entries:
+        name = entry.name
+        if is_junk(name):
+            continue
+        suffix = name.rpartition(".")[2].lower() if "." in name else ""
+        if _is_folder(entry):
+            if not (entry.is_symlink() and path.resolve().is_relative_to(os.path.realpath(entry))):
+                _walk(tree, (*parts, name), above | {identity})
+        elif suffix in IMAGE_SUFFIXES:
+            images.append(name)
+        elif suffix not in _SIDE_SUFFIXES and not _PAPERWORK.match(name):
+            from vision_cli.data.decode import looks_like_an_image
+
+            if looks_like_an_image(entry.path):
+                images.append(name)
+            else:
+                reason = "not an image" if os.path.exists(entry) else "a broken link"
+                tree.skipped.append(Skipped("/".join((*parts, name)), reason))
+    if images:
+        tree.folders[parts] = images
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link to itself.
+        return False

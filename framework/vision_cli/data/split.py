@@ -1,0 +1,99 @@
+"""Assigning samples to train, val and test, from their content alone: no seed, no listing order."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+TRAIN, VAL, TEST = 0, 1, 2
+Codes = NDArray[np.int64]
+
+
+def units_of(digests: NDArray[np.uint64], groups: Codes) -> NDArray[np.uint64]:
+    """Join identical images and members of a group (-1 is none). A unit is named by its least digest."""
+    units = digests.copy()
+    grouped = np.flatnonzero(groups >= 0)
+    if not len(grouped):
+        return units
+    same_image = np.unique(digests, return_inverse=True)[1]
+    while True:
+        before = units.copy()
+        units[grouped] = _least_within(groups[grouped], units[grouped])
+        units = _least_within(same_image, units)
+        if np.array_equal(units, before):
+            return units
+
+
+def _least_within(sets: NDArray[Any], values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    least = np.full(sets.max() + 1, np.iinfo(np.uint64).max, np.uint64)
+    np.minimum.at(least, sets, values)
+    return least[sets]
+
+
+def stratify(
+    units: NDArray[np.uint64],
+    labels: Codes,
+    shares: tuple[float, float, float],
+    train_only: NDArray[np.bool_],
+) -> Codes:
+    """Split each class by the shares, keeping units whole and every class in train."""
+    wanted = _wanted(np.bincount(labels), shares)
+    splits = np.full(len(units), -1)
+    splits[np.isin(units, units[train_only])] = TRAIN
+    have = np.zeros_like(wanted)
+    np.add.at(have, (labels[splits == TRAIN], TRAIN), 1)
+
+    free = np.flatnonzero(splits < 0)
+    free = free[np.argsort(units[free], kind="stable")]
+    _, starts, sizes = np.unique(units[free], return_index=True, return_counts=True)
+    joined = np.flatnonzero(sizes > 1)
+    for unit in joined[np.argsort(-sizes[joined], kind="stable")]:  # Largest first, while there is room.
+        rows = free[starts[unit] : starts[unit] + sizes[unit]]
+        classes, counts = np.unique(labels[rows], return_counts=True)
+        side = _best_side(counts[:, None], have[classes], wanted[classes], shares)
+        splits[rows] = side
+        have[classes, side] += counts
+
+    singles = free[starts[sizes == 1]]
+    singles = singles[np.argsort(labels[singles], kind="stable")]
+    for label, rows in enumerate(np.split(singles, np.cumsum(np.bincount(labels[singles]))[:-1])):
+        splits[rows] = TRAIN
+        if len(rows):
+            spare = rows if have[label, TRAIN] else rows[1:]
+            val, test = np.maximum(wanted[label] - have[label], 0)[[VAL, TEST]]
+            splits[spare[:val]], splits[spare[val:][::-1][:test]] = VAL, TEST
+
+    for side in (VAL, TEST):
+        if shares[side] and side not in splits:
+            _fill_empty(side, splits, units, labels, train_only)
+    return splits
+
+
+def _wanted(sizes: Codes, shares: tuple[float, float, float]) -> Codes:
+    """Images per class and side. A small class goes first to train, then to val, then to test."""
+    val = np.minimum(np.maximum(np.rint(sizes * shares[VAL]), 1), np.maximum(sizes - 1, 0))
+    test = np.maximum(np.rint(sizes * shares[TEST]), shares[TEST] > 0)
+    test = np.minimum(test, np.maximum(sizes - val - 1, 0))
+    return np.stack([sizes - val - test, val, test], axis=1).astype(np.int64)
+
+
+def _best_side(counts: Codes, have: Codes, wanted: Codes, shares: tuple[float, float, float]) -> int:
+    if not have[:, TRAIN].all():
+        return TRAIN
+    # How much the squared miss of each side's quota would grow, relative to that quota.
+    growth = (counts * (2 * (have - wanted) + counts) / np.maximum(wanted, 0.5)).sum(axis=0)
+    return int(np.where(np.array(shares) > 0, growth, np.inf).argmin())
+
+
+def _fill_empty(
+    side: int, splits: Codes, units: NDArray[np.uint64], labels: Codes, train_only: NDArray[np.bool_]
+) -> None:
+    """With a few large groups a side can end up empty. Give it the smallest unit that train can spare."""
+    in_train = np.bincount(labels[splits == TRAIN], minlength=labels.max() + 1)
+    movable = (splits == TRAIN) & ~np.isin(units, units[train_only]) & (in_train[labels] > 1)
+    names, sizes = np.unique(units[movable], return_counts=True)
+    for name in names[np.argsort(sizes, kind="stable")]:
+        classes, counts = np.unique(labels[units == name], return_counts=True)
+        if (in_train[classes] > counts).all():
+            splits[units == name] = side
+            return

@@ -1,0 +1,32 @@
+"""An existing `torch.utils.data.Dataset` as a dataset plugin's samples."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from vision_cli.data.decode import digest_of, read
+from vision_cli.errors import VisionError
+from vision_cli.registry.contracts import Sample
+
+
+def samples_from_torch(
+    dataset: Any, split: str | None = None, classes: Sequence[str] | None = None
+) -> Iterator[Sample]:
+    """Yield the (image, label) items of a map-style dataset, loading each image only when it is needed.
+
+    Numeric labels are named from `classes`, or from the dataset's own `classes` if it has them.
+    """
+    names = classes or getattr(dataset, "classes", None)
+    if len(dataset) and len({digest_of(read(_image(dataset, 0))) for _ in range(8)}) > 1:
+        raise VisionError(
+            "The Dataset returns a different image each time. Remove its random transforms, and use --augment."
+        )
+    for index in range(len(dataset)):
+        label = dataset[index][1]
+        if not isinstance(label, str):
+            label = names[int(label)] if names else int(label)
+        yield Sample(partial(_image, dataset, index), label, split, id=f"{split or 'all'}/{index:07}")
+
+
+def _image(dataset: Any, index: int) -> Any:
+    return dataset[index][0]

@@ -1,0 +1,240 @@
+"""The validated description of a job. Flags, config keys, the docs and stored runs all come from here."""
+
+import os
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from vision_cli.errors import VisionError, did_you_mean
+
+SplitName = Literal["train", "val", "test"]
+SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
+MAX_IMG_SIZE = 4096
+
+MODEL, DATA, TRAINING, AUGMENTATION, RUN = "Model", "Data", "Training", "Augmentation", "Run"
+
+
+def option(default: Any, text: str, group: str | None = None, flag: str | None = None, **limits: Any) -> Any:
+    """Declare an option. One with a group is also a flag; the rest are for config files and --set."""
+    return Field(default, description=text, json_schema_extra={"group": group, "flag": flag}, **limits)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+Texts = Annotated[list[str], BeforeValidator(_listed)]
+Numbers = Annotated[list[float] | None, BeforeValidator(_listed)]
+Rate = Annotated[float, Field(ge=0)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
+
+    def given(self) -> dict[str, Any]:
+        """The values that were set, as plain JSON types."""
+        return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+
+
+class Placement(Options):
+    """How a run is labelled and where it goes. None of this changes what is trained."""
+
+    name: str | None = option(None, "A name to know the run by.", RUN, max_length=200)
+    tag: Texts = option([], "A tag to filter by. Repeatable.", RUN)
+    queue: str = option("default", "The queue to wait in.", RUN, pattern=r"^[\w.-]{1,100}$")
+    priority: int = option(0, "Higher runs first.", RUN, ge=-1000, le=1000)
+    device: Literal["auto", "cpu", "cuda", "mps"] = option("auto", "The kind of device to use.", RUN)
+    gpus: int = option(1, "Train on this many of one worker's GPUs.", RUN, ge=1, le=64)
+
+
+class DataSpec(Options):
+    data: str | None = option(None, "A folder, archive, label table or s3:// URL.", DATA, min_length=1)
+    dataset: str | None = option(None, "The dataset plugin, if not the one that recognises the data.", DATA)
+    dataset_options: dict[str, Any] = option({}, "An option of the dataset plugin.", DATA, "-D")
+    exclude_class: Texts = option([], "Leave a class out. Repeatable.", DATA)
+    rename_class: dict[str, str] = option({}, "Rename or merge a class, as OLD=NEW.", DATA)
+    strict: bool = option(False, "Stop if any image is unreadable.", DATA)
+
+
+class EvalSpec(DataSpec):
+    model: str = option("", "A run id, an alias, a model file or 'latest'.")
+    on: SplitName | None = option(None, "The split to score. By default test, else val.", DATA)
+
+
+class TrainSpec(DataSpec):
+    """Defaults that depend on the plugins or the data are filled in by engine/resolve.py."""
+
+    plugin: str = option("", "The model plugin. See `plugins list`.", MODEL)
+    model: dict[str, Any] = option({}, "An option of the model plugin.", MODEL, "-P")
+    init: str | None = option(None, "Start from a run, a model file or a state_dict.", MODEL, min_length=1)
+    freeze: bool = option(False, "Solve only the head of a pretrained model.", MODEL)
+    finetune: bool = option(False, "Solve the head first, then tune gently. On for pretrained weights.")
+
+    split: str | None = option(None, "Train/val/test shares, as 70/15/15. Replaces a given split.", DATA)
+    img_size: int = option(224, "Resize images to this square.", DATA, ge=4, le=MAX_IMG_SIZE)
+    channels: Literal[1, 3] = option(3, "1 for grey, 3 for colour. By default, what the images are.")
+    mean: Numbers = option(None, "Mean per channel on a 0 to 1 scale. By default, the training set's.")
+    std: Numbers = option(None, "Deviation per channel on a 0 to 1 scale. Set it together with mean.")
+
+    epochs: int = option(10, "Passes over the training set.", TRAINING, ge=1, le=1_000_000)
+    batch_size: int = option(64, "Images per forward pass, over all GPUs.", TRAINING, ge=1, le=1_000_000)
+    accumulate: int = option(1, "Batches per optimiser step.", TRAINING, ge=1, le=1_000_000)
+    optimizer: Literal["muon", "adamw", "adam", "sgd"] = option("muon", "The optimiser.", TRAINING)
+    lr: float = option(0.05, "The peak learning rate.", TRAINING, gt=0)
+    head_lr: float | None = option(None, "The last layer's own learning rate.", TRAINING, gt=0)
+    group_lr: dict[str, Rate] = option({}, "Learning rates by module name. 0 keeps a module's weights.")
+    momentum: float = option(0.9, "Momentum. For Adam and AdamW, the first beta.", ge=0, lt=1)
+    weight_decay: float = option(0.0, "Decay of weights, not of biases or norms.", TRAINING, ge=0)
+    schedule: Literal["linear", "constant", "step", "cosine", "one_cycle", "plateau"] = option(
+        "linear", "How the learning rate falls.", TRAINING
+    )
+    warmup: float = option(0.0, "The share of all steps over which the rate rises.", ge=0, lt=1)
+    step_every: int = option(10, "Epochs between cuts, for the step schedule.", ge=1)
+    patience: int = option(2, "Epochs without a lower validation loss that plateau waits out.", ge=0)
+    gamma: float = option(0.1, "The factor of each cut, for step and plateau.", gt=0, le=1)
+    label_smoothing: float = option(0.1, "Label smoothing in the default loss.", ge=0, lt=1)
+    balance: bool = option(False, "Give every class the same weight in training.", TRAINING)
+    best_metric: Literal["balanced_accuracy", "accuracy", "macro_f1", "loss"] = option(
+        "balanced_accuracy", "The validation metric that chooses the best checkpoint."
+    )
+    early_stop: int | None = option(None, "Stop after this many epochs with no new best.", TRAINING, ge=1)
+    keep_every: int | None = option(None, "Also keep a checkpoint every this many epochs.", ge=1)
+    precision: Literal["auto", "fp32"] = option("auto", "auto trains in 16 bits where that is faster.")
+    seed: int = option(0, "Seeds the weights, the order and the augmentation.", TRAINING, ge=0, lt=2**32)
+
+    augment: Literal["none", "light", "photo", "strong"] = option(
+        "light", "light shifts; photo also mirrors and crops; strong adds more.", AUGMENTATION
+    )
+    shift: float = option(0.0, "The largest shift, as a share of the side.", ge=0, le=0.5)
+    hflip: bool = option(False, "Mirror left and right.", AUGMENTATION)
+    vflip: bool = option(False, "Mirror top and bottom.")
+    rotate: float = option(0.0, "The largest rotation, in degrees.", AUGMENTATION, ge=0, le=180)
+    crop: float = option(1.0, "The smallest share of the area that a random crop keeps.", gt=0, le=1)
+    jitter: float = option(0.0, "The largest change of brightness and contrast.", ge=0, le=1)
+    erase: float = option(0.0, "The side of a blanked square, as a share of the side.", ge=0, lt=1)
+
+    @field_validator("split")
+    @classmethod
+    def _split_adds_up(cls, split: str | None) -> str | None:
+        if split is not None:
+            shares_of(split)
+        return split
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        given = self.given()
+        for key in sorted(given.keys() & unused_keys({"schedule": self.schedule, "freeze": self.freeze})):
+            cause = "freeze, which only solves the head" if self.freeze else f"the {self.schedule} schedule"
+            raise ValueError(f"{key} has no effect with {cause}. Remove one of the two")
+        if (self.mean is None) != (self.std is None) or (self.std is not None and min(self.std or [0]) <= 0):
+            raise ValueError("mean and std are set together, and every std is above 0")
+        return self
+
+
+SINGLE_AUGMENTATIONS = {"shift", "hflip", "vflip", "rotate", "crop", "jitter", "erase"}
+SCHEDULE_KEYS = {"step_every": {"step"}, "patience": {"plateau"}, "gamma": {"step", "plateau"}}
+TUNING_KEYS = {
+    *("epochs", "accumulate", "optimizer", "lr", "head_lr", "group_lr", "momentum", "weight_decay"),
+    *("schedule", "warmup", "label_smoothing", "early_stop", "keep_every", "augment"),
+    *SINGLE_AUGMENTATIONS,
+    *SCHEDULE_KEYS,
+}
+
+
+def unused_keys(values: Mapping[str, Any]) -> set[str]:
+    """The options that these choices leave without effect."""
+    if values.get("freeze"):
+        return TUNING_KEYS
+    if "schedule" not in values:
+        return set()
+    return {key for key, schedules in SCHEDULE_KEYS.items() if values["schedule"] not in schedules}
+
+
+def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay one set of values over another, dropping from the lower whatever would undo the upper."""
+    beaten = unused_keys(top) | (SINGLE_AUGMENTATIONS if "augment" in top else set())
+    merged = {key: value for key, value in base.items() if key not in beaten}
+    for key, value in top.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merged[key] | value if both_tables else value
+    return merged
+
+
+def shares_of(split: str) -> tuple[float, float, float]:
+    """'80/20' as (0.8, 0.2, 0.0)."""
+    if re.fullmatch(r"\d+(\.\d+)?(/\d+(\.\d+)?){1,2}", split):
+        train, val, test = [*map(float, split.split("/")), 0.0][:3]
+        if train and val and abs(train + val + test - 100) < 1e-6:
+            return train / 100, val / 100, test / 100
+    raise ValueError("expected train/val/test percentages that add up to 100, such as 70/15/15 or 80/20")
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validate(model: type[Model], values: Mapping[str, Any], what: str = "option") -> Model:
+    """Validate, and turn the first complaint into one sentence."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+    key, reason = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+    if first["type"] == "extra_forbidden":
+        raise VisionError(f"Unknown {what} '{key}'.{_known_options(key, model.model_fields)}")
+    if first["type"] == "missing":
+        raise VisionError(f"The {what} '{key}' is required.")
+    if not key:
+        raise VisionError(f"{reason}.")
+    raise VisionError(f"Bad {what} {key} = {first['input']!r}: {reason[0].lower()}{reason[1:]}.")
+
+
+def _known_options(key: str, known: Collection[str]) -> str:
+    return did_you_mean(key, known) or f" The options are: {', '.join(known) or 'none'}."
+
+
+def absolute_data(data: str, elsewhere: bool = False) -> str:
+    """A URL as it is, and a path made absolute once it is known to exist."""
+    if "://" in data:
+        if "@" in data.split("/")[2]:
+            raise VisionError("--data would be stored with its password. Use the AWS_* variables instead.")
+        return data
+    path = os.path.abspath(os.path.expanduser(data))
+    if not os.path.exists(path):
+        hint = f" If only the workers have it, use --data file://{path}" if elsewhere else ""
+        raise VisionError(
+            f"{data} does not exist. Expected a folder of images, an archive or a label table.{hint}"
+        )
+    return path
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Read a TOML config. Its relative paths start from the file's own folder."""
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise VisionError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise VisionError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise VisionError(f"{path} is not valid TOML: {error}.") from None
+    for key in ("data", "init"):
+        value = values.get(key)
+        if isinstance(value, str) and value and "://" not in value:
+            beside = path.parent / Path(value).expanduser()
+            if key == "data" or beside.is_file():
+                values[key] = str(beside)
+    return values
