@@ -1,0 +1,1 @@
+"""Training and evaluation. The engine reports events and never records them itself."""

@@ -1,0 +1,74 @@
+"""Solving a pretrained network's last layer on features that are computed once."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vision_cli.data.pixels import Indices
+from vision_cli.engine.scoring import Runner
+from vision_cli.errors import VisionError
+from vision_cli.inference.network import Network
+from vision_cli.registry.contracts import Plugin
+
+# The penalty on squared weights, for features scaled to a mean square of 1.
+_PENALTY = 10.0
+
+
+def find_head(module: nn.Module, plugin: Plugin, num_classes: int) -> str | None:
+    """The name that the plugin gives, else that of the last layer with an output per class."""
+    layers = dict(module.named_modules())
+    if plugin.head is not None and plugin.head not in layers:
+        raise VisionError(
+            f"The plugin '{plugin.name}' names its head '{plugin.head}', but has no such layer."
+        )
+    fitting = [
+        n for n, m in layers.items() if isinstance(m, nn.Linear | nn.Conv2d) and len(m.weight) == num_classes
+    ]
+    return plugin.head or (fitting[-1] if fitting else None)
+
+
+def solvable_head(network: Network, head: str | None) -> nn.Linear | None:
+    """The head, if the network's output is simply that one linear layer's."""
+    layer = network.module.get_submodule(head) if head else None
+    if not isinstance(layer, nn.Linear):
+        return None
+    seen: list[Tensor] = []
+    with layer.register_forward_hook(lambda _layer, _inputs, output: seen.append(output.cpu())):
+        logits = network.probe()
+    return layer if len(seen) == 1 and torch.equal(seen[0], logits) else None
+
+
+def features_of(runner: Runner, head: nn.Linear, rows: Indices, dtype: torch.dtype) -> Tensor:
+    def compute(mine: Indices) -> Tensor:
+        seen = [torch.empty(0, head.in_features)]
+        with head.register_forward_pre_hook(lambda _layer, inputs: seen.append(inputs[0].float().cpu())):
+            runner.network.logits(runner.batches(mine, "features"), dtype)
+        return torch.cat(seen)
+
+    return runner.team.each_once(compute, rows)
+
+
+def solve_head(head: nn.Linear, features: Tensor, targets: Tensor, balance: bool) -> None:
+    """Regularised logistic regression by L-BFGS, written into the layer."""
+    features, targets = features.to(head.weight.device), targets.to(head.weight.device)
+    centre = features.mean(0) if head.bias is not None else torch.zeros_like(features[0])
+    features = features - centre
+    scale = features.square().mean().sqrt().clamp(min=1e-6)
+    features /= scale
+    weight = torch.zeros_like(head.weight, requires_grad=True)
+    bias = weight.new_zeros(len(weight), requires_grad=head.bias is not None)
+    emphasis = 1 / torch.bincount(targets, minlength=len(weight)).clamp(min=1) if balance else None
+    solver = torch.optim.LBFGS([weight, bias], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
+
+    def objective() -> Tensor:
+        solver.zero_grad()
+        loss = functional.cross_entropy(functional.linear(features, weight, bias), targets, emphasis)
+        loss = loss + _PENALTY / (2 * len(features)) * weight.square().sum()
+        loss.backward()
+        return loss
+
+    solver.step(objective)
+    with torch.no_grad():
+        head.weight.copy_(weight / scale)
+        if head.bias is not None:
+            head.bias.copy_(bias - head.weight @ centre)

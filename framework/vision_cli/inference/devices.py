@@ -1,0 +1,53 @@
+"""Choosing a device, and the precision that suits it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from vision_cli.errors import VisionError
+
+
+def choose_device(wanted: str = "auto") -> torch.device:
+    present = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
+    if wanted == "auto":
+        return torch.device(next(kind for kind, available in present.items() if available()))
+    if wanted not in present or not present[wanted]():
+        raise VisionError(
+            f"torch {torch.__version__} has no '{wanted}' device here. Use --device auto or cpu."
+        )
+    return torch.device(wanted)
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """16 bits only where the hardware computes in them. Emulated, they are slower than fp32."""
+    if device.type == "cuda":
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return torch.bfloat16
+        return torch.float16 if torch.cuda.get_device_capability(device) >= (7, 0) else torch.float32
+    if (
+        device.type == "cpu"
+        and torch.backends.mkldnn.is_available()
+        and torch.cpu._is_avx512_bf16_supported()
+    ):
+        return torch.bfloat16
+    return torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    enabled = dtype != torch.float32
+    return torch.autocast(device.type, dtype if enabled else None, enabled)
+
+
+@contextmanager
+def true_fp32() -> Iterator[None]:
+    """cuDNN would otherwise round to TF32, and a GPU's scores would differ from a laptop's predictions."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
+
+
+def describe_device(device: torch.device) -> str:
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type

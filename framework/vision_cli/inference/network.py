@@ -1,0 +1,88 @@
+"""A plugin's module on a device, with its input layout and normalisation."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from vision_cli.data.augment import Normalise
+from vision_cli.errors import VisionError
+from vision_cli.inference.devices import autocast, true_fp32
+from vision_cli.inference.model_file import ModelInfo
+from vision_cli.registry.contracts import Plugin
+from vision_cli.registry.options import call
+from vision_cli.tasks.classification import check_shape
+
+
+def build_module(plugin: Plugin, info: ModelInfo, *, restoring: bool) -> nn.Module:
+    module = call(
+        plugin,
+        info.options,
+        num_classes=len(info.classes),
+        in_channels=info.preprocessing.channels,
+        img_size=info.preprocessing.size,
+        restoring=restoring,
+    )
+    if not isinstance(module, nn.Module):
+        raise VisionError(f"The plugin '{plugin.name}' returned a {type(module).__name__}, not an nn.Module.")
+    return module
+
+
+class Network:
+    def __init__(self, module: nn.Module, info: ModelInfo, device: torch.device) -> None:
+        self.module, self.info, self.device = module.to(device), info, device
+        prepare = info.preprocessing
+        self._normalise = Normalise(prepare.mean, prepare.std, prepare.size, device)
+        self._layout = torch.contiguous_format
+        if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
+            self.probe()
+        # MPS has wrong-gradient bugs with channels-last, and little to gain from it.
+        if device.type != "mps":
+            self._try_channels_last()
+
+    def _try_channels_last(self) -> None:
+        try:
+            self._use(torch.channels_last)
+            self.probe()
+        except RuntimeError:  # `x.view(n, -1)`, common in tutorials, needs the plain layout.
+            self._use(torch.contiguous_format)
+
+    def _use(self, layout: torch.memory_format) -> None:
+        self._layout = layout
+        for layer in self.module.modules():
+            if isinstance(layer, nn.Conv2d):
+                # Not `contiguous`, which leaves the strides of one-channel kernels ambiguous.
+                layer.weight.data = torch.empty_like(layer.weight, memory_format=layout).copy_(
+                    layer.weight.data
+                )
+
+    def inputs(self, pixels: Tensor) -> Tensor:
+        """N×H×W×C pixels as the module's input."""
+        return self._normalise(pixels.to(self.device)).contiguous(memory_format=self._layout)
+
+    @property
+    def batch_size(self) -> int:
+        """Images per pass without gradients. A CPU is fastest when the activations stay in its cache."""
+        pixels, most = (2**18, 512) if self.device.type == "cpu" else (2**22, 2048)
+        return max(1, min(most, pixels // self.info.preprocessing.size**2))
+
+    def logits(self, batches: Iterable[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
+        """Outputs in eval mode, on the CPU. Everything that reports a score or a label goes through here."""
+        self.module.eval()
+        classes = len(self.info.classes)
+        outputs = [torch.empty(0, classes, device=self.device)]
+        with torch.no_grad(), true_fp32():
+            for pixels in batches:
+                inputs = self.inputs(pixels)
+                with autocast(self.device, dtype):
+                    outputs.append(check_shape(self.module(inputs), len(pixels), classes).float())
+        return torch.cat(outputs).cpu()
+
+    def probe_pixels(self) -> Tensor:
+        """Two fixed patterns. Integer arithmetic gives the same ones on every machine."""
+        size, channels = self.info.preprocessing.size, self.info.preprocessing.channels
+        image, y, x, channel = torch.meshgrid(*map(torch.arange, (2, size, size, channels)), indexing="ij")
+        return ((x * (7 + 4 * image) + y * y // 5 + x * y // 3 + 85 * channel) % 256).to(torch.uint8)
+
+    def probe(self) -> Tensor:
+        return self.logits([self.probe_pixels()])

@@ -1,0 +1,98 @@
+"""A folder per class, with or without train, val and test folders above them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from vision_cli import ImageTree, Note, Sample, Skipped, VisionError, dataset_plugin, find_images, split_named
+
+Parts = tuple[str, ...]
+
+
+@dataset_plugin()
+def folder(root: Path) -> Iterator[Sample | Skipped | Note]:
+    """One folder per class, optionally inside train, val and test folders."""
+    tree = find_images(root)
+    expected = f"Expected one folder per class, such as {root.name}/cats/1.jpg."
+    if not tree.folders:
+        raise VisionError(f"No images in {root}. {expected}")
+    base = _unwrap(tree, ())
+    splits = _split_folders(tree, base)
+    # Where the class folders are, for each split.
+    homes = {_class_home(tree, (*base, name)): split for name, split in splits.items()} or {base: None}
+    if not any(_children(tree, home) for home in homes):
+        tables = sorted(
+            path.name for path in root.iterdir() if path.suffix.lower() in (".csv", ".tsv", ".xlsx")
+        )
+        hint = f" If {' or '.join(tables)} holds the labels, give that file to --data." if tables else ""
+        raise VisionError(f"The images in {root.joinpath(*base)} are not in class folders. {expected}{hint}")
+
+    inner = not splits and _splits_inside_classes(tree, base)
+    layout = f"{', '.join(splits)}, each with a folder per class" if splits else "a folder per class"
+    yield Note(f"Layout: {layout}{', each with split folders' if inner else ''}{_below(base)}.")
+    yield from tree.skipped
+    for parts in tree.folders:
+        home = next((home for home in homes if parts[: len(home)] == home), None)
+        if home is None or parts == home:
+            reason = (
+                "outside the split folders"
+                if splits and home is None
+                else "in no class folder, so unlabelled"
+            )
+            yield from (Skipped(name, reason) for _, name in tree.files(parts))
+        else:
+            label, split = parts[len(home)], parts[len(home) + 1] if inner else homes[home]
+            yield from (Sample(path, label, split, None, name) for path, name in tree.files(parts))
+
+
+def _below(base: Parts) -> str:
+    return f", inside {'/'.join(base)}" if base else ""
+
+
+def _children(tree: ImageTree, base: Parts) -> list[str]:
+    """The folders directly in `base` that have images somewhere below them."""
+    depth = len(base)
+    return sorted({parts[depth] for parts in tree.folders if len(parts) > depth and parts[:depth] == base})
+
+
+def _unwrap(tree: ImageTree, base: Parts) -> Parts:
+    """Step into a lone folder that holds further folders, as unpacked archives have."""
+    while len(inside := _children(tree, base)) == 1 and _children(tree, (*base, inside[0])):
+        if _is_plainly_a_split(inside[0]) and not _split_folders(tree, (*base, inside[0])):
+            break
+        base = (*base, inside[0])
+    return base
+
+
+def _is_plainly_a_split(name: str) -> bool:
+    return name.isalpha() and split_named(name) is not None
+
+
+def _split_folders(tree: ImageTree, base: Parts) -> dict[str, str]:
+    """Tell split folders from classes such as bus, car and train."""
+    names = _children(tree, base)
+    splits: dict[str, str] = {name: split for name in names if (split := split_named(name))}
+    if not splits:
+        return {}
+    classes = {name: set(_children(tree, _class_home(tree, (*base, name)))) for name in splits}
+    if len(splits) == len(names):
+        # Flat folders such as freight_train and passenger_train are classes.
+        return splits if any(classes.values()) or len(set(splits.values())) == len(names) else {}
+    # Beside other folders, splits show themselves by being several, with class folders in train.
+    trained = any(len(classes[name]) > 1 for name in splits if splits[name] == "train")
+    return splits if trained and len(set(splits.values())) > 1 else {}
+
+
+def _class_home(tree: ImageTree, split: Parts) -> Parts:
+    """A split's folder, or the wrapper inside it, as in train/train/cats and train/images/cats."""
+    inside = _children(tree, split)
+    wrapped = len(inside) == 1 and inside[0].lower() in (split[-1].lower(), "images", "data")
+    return (*split, inside[0]) if wrapped and _children(tree, (*split, inside[0])) else split
+
+
+def _splits_inside_classes(tree: ImageTree, base: Parts) -> bool:
+    """Whether the layout is cats/train, cats/test and so on."""
+    depth = len(base)
+    below = [parts for parts in tree.folders if len(parts) > depth]
+    if not all(len(parts) > depth + 1 and _is_plainly_a_split(parts[depth + 1]) for parts in below):
+        return False
+    return len({split_named(parts[depth + 1]) for parts in below}) > 1

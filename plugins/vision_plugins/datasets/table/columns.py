@@ -1,0 +1,232 @@
+"""Working out, from the images that its cells name, how a table is laid out."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from vision_cli import VisionError, split_named
+from vision_plugins.datasets.table.matching import Images
+from vision_plugins.datasets.table.reading import Reading, Row
+
+_IMAGE_WORDS = {
+    "image",
+    "img",
+    "file",
+    "filename",
+    "fname",
+    "path",
+    "filepath",
+    "photo",
+    "picture",
+    "name",
+    "id",
+}
+_LABEL_WORDS = {
+    *("label", "labels", "class", "classname", "category", "target", "y"),
+    *("species", "breed", "diagnosis", "dx", "tag", "tags"),
+}
+_GROUP_WORDS = {
+    "patient",
+    "subject",
+    "video",
+    "sender",
+    "lesion",
+    "user",
+    "session",
+    "group",
+    "study",
+    "case",
+    "id",
+}
+_FLAGS = {"true": "val", "1": "val", "false": "train", "0": "train"}
+_TRIAL_ROWS = 300
+_FILE_NAME = re.compile(r"(?i).+\.(jpe?g|png|bmp|gif|tiff?|webp|avif|hei[cf])")
+
+
+def _words(title: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", title).casefold())
+
+
+def _cell(cells: Sequence[str], index: int) -> str:
+    return cells[index] if index < len(cells) else ""
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    titles: list[str]
+    has_header: bool
+    rows: list[Row]
+    image: int
+
+    def values(self, index: int | None) -> list[str]:
+        return ["" if index is None else _cell(cells, index) for _, cells in self.rows]
+
+    def title(self, index: int) -> str:
+        return f"'{self.titles[index]}'" if self.has_header and self.titles[index] else f"column {index + 1}"
+
+    def listing(self, indices: Iterable[int]) -> str:
+        return ", ".join(
+            f"{self.title(i)} (such as '{next(filter(None, self.values(i)), '')[:30]}')" for i in indices
+        )
+
+    def column(self, name: str) -> int:
+        """A column by its title, or by its number from 1."""
+        found = [i for i, title in enumerate(self.titles) if title == name]
+        found = found or [i for i, title in enumerate(self.titles) if _words(title) == _words(name) and title]
+        if not found and name.isdecimal() and 1 <= int(name) <= len(self.titles):
+            return int(name) - 1
+        if len(found) != 1:
+            raise VisionError(
+                f"{self.path} has {'several columns' if found else 'no column'} named '{name}'. "
+                f"Give one of these, or its number: {self.listing(range(len(self.titles)))}."
+            )
+        return found[0]
+
+
+def _matches(rows: Sequence[Row], images: Images) -> list[int]:
+    """How many different images each column names, over an even sample of the rows."""
+    rows = rows[:: len(rows) // _TRIAL_ROWS + 1]
+    width = min(max((len(cells) for _, cells in rows), default=0), 200)
+    return [
+        len({name for _, cells in rows for name in images.named(_cell(cells, i))[:1]}) for i in range(width)
+    ]
+
+
+def choose_reading(path: Path, readings: dict[str, Reading], images: Images) -> list[Row]:
+    """The rows by the separator or sheet that names the most images. Empty if none names any."""
+    for most in (_TRIAL_ROWS, None):  # The top of a table may list only images that are missing.
+        scores = {}
+        for name, reading in readings.items():
+            try:
+                rows = [row for row in islice(reading(), most) if len(row[1]) > 1]
+            except VisionError:
+                if most is None:
+                    raise
+                continue
+            scores[name] = max(_matches(rows, images), default=0)
+        if good := [name for name in scores if scores[name]]:
+            if len(good) > 1 and path.suffix.lower() == ".xlsx":
+                raise VisionError(
+                    f"The sheets {', '.join(good)} of {path} all name images. Choose one with -D sheet=NAME."
+                )
+            return list(readings[max(good, key=scores.__getitem__)]())
+    return []
+
+
+def lay_out(path: Path, rows: list[Row], images: Images, image: str | None) -> Table:
+    """Find the header, if there is one, and the column of images."""
+    counts = _matches(rows, images)
+    likely = [i for i, count in enumerate(counts) if count >= max(counts) / 2]
+    files = [i for i in likely if any(_FILE_NAME.fullmatch(_cell(cells, i)) for _, cells in rows[-5:])]
+    table = _with_header(path, rows, images, (files or likely)[0])
+    if image is not None:
+        return Table(path, table.titles, table.has_header, table.rows, table.column(image))
+    # A row number or a numeric label can match files called 1.jpg, 2.jpg and so on by chance.
+    for narrower in (
+        files,
+        [i for i in likely if not _LABEL_WORDS & set(_words(table.titles[i]))],
+        [i for i in likely if counts[i] >= 0.9 * max(counts)],
+        [i for i in likely if (_IMAGE_WORDS - {"id"}) & set(_words(table.titles[i]))],
+        [i for i in likely if table.titles[i]],
+    ):
+        likely = [i for i in likely if i in narrower] or likely
+    if len({tuple(tuple(images.named(v)) for v in table.values(i)[:_TRIAL_ROWS]) for i in likely}) > 1:
+        raise VisionError(
+            f"Several columns of {path} name images: {table.listing(likely)}. Choose one with -D image=COLUMN."
+        )
+    return Table(path, table.titles, table.has_header, table.rows, likely[0])
+
+
+def _with_header(path: Path, rows: list[Row], images: Images, image: int) -> Table:
+    first = next(
+        i for i, (_, cells) in enumerate(rows) if len(cells) > 1 and images.named(_cell(cells, image))
+    )
+    below = rows[first : first + 2000]
+    known = {
+        (i, cell)
+        for _, cells in below
+        if images.named(_cell(cells, image))
+        for i, cell in enumerate(cells)
+        if cell
+    }
+
+    def is_data(cells: list[str]) -> bool:  # A row whose image is missing.
+        return bool(_FILE_NAME.fullmatch(_cell(cells, image)) or known & set(enumerate(cells)))
+
+    above = [i for i in range(first) if len(rows[i][1]) > 1 and not is_data(rows[i][1])]
+    worded = [
+        i for i in above if (_IMAGE_WORDS | _LABEL_WORDS) & {w for cell in rows[i][1] for w in _words(cell)}
+    ]
+    wide = [i for i in above if len(rows[i][1]) >= min(len(cells) for _, cells in below[:5])]
+    header = (worded or wide or [None])[-1]
+    if header is None:
+        body = [row for i, row in enumerate(rows) if i >= first or is_data(row[1])]
+        return Table(path, [""] * max(len(cells) for _, cells in body), False, body, image)
+    titles, body = rows[header][1], [row for row in rows[header + 1 :] if row[1] != rows[header][1]]
+    longer = [row for row in body if len(row[1]) > len(titles)]
+    if longer and len(longer) < len(body) / 2 and path.suffix.lower() != ".xlsx":
+        raise VisionError(
+            f"{path}, line {longer[0][0]} has more cells than the header: {longer[0][1]}. Put quotes around "
+            "any cell that holds the separator, and give every column a title."
+        )
+    width = max(len(titles), *(len(cells) for _, cells in body))
+    return Table(path, [_cell(titles, i) for i in range(width)], True, body, image)
+
+
+def split_column(table: Table, name: str | None, taken: Sequence[int | None]) -> tuple[int | None, list[str]]:
+    """The column that gives each row's split, if there is one, and the splits."""
+    none: tuple[None, list[str]] = None, table.values(None)
+    if name is not None and name.casefold() == "none":
+        return none
+    for index in range(len(table.titles)) if name is None else [table.column(name)]:
+        words, values = _words(table.titles[index]), table.values(index)
+        if name is None and (index in taken or _LABEL_WORDS & set(words)):
+            continue
+        flag = words in (["is", "valid"], ["is", "val"])
+        meaning = {v: _FLAGS.get(v.casefold()) if flag else split_named(v) for v in set(values) - {""}}
+        strange = sorted(value for value, split in meaning.items() if split is None)
+        titled = name is not None or "split" in words
+        if strange and titled:
+            raise VisionError(
+                f"{table.title(index)} of {table.path} holds '{strange[0]}', which is not a split. Use train, val "
+                "and test, or ignore the column with -D split=none."
+            )
+        if not strange and (titled or flag or all(len(_words(value)) == 1 for value in meaning)) and meaning:
+            return index, [meaning.get(value) or "" for value in values]
+    return none
+
+
+def label_column(table: Table, taken: Sequence[int | None]) -> tuple[int, bool]:
+    """The column of labels, and whether its title says that it is."""
+    free = [i for i in range(len(table.titles)) if i not in taken and any(table.values(i))]
+    titled = [i for i in free if _LABEL_WORDS & set(_words(table.titles[i]))]
+    exact = [i for i in titled if _words(table.titles[i]) in (["label"], ["labels"], ["class"])]
+    repeating = [i for i in free if len(set(table.values(i))) < len(table.rows)]
+    choices = exact or titled or [i for i in repeating if len(set(table.values(i))) > 1] or free
+    # Columns such as class_id and class_name say the same, and the name reads better.
+    pairs = len(set(zip(*map(table.values, choices), strict=True)))
+    if len(choices) > 1 and all(len(set(table.values(i))) == pairs for i in choices):
+        named = [i for i in choices if not all(value.isdecimal() for value in table.values(i))]
+        choices = named if len(named) == 1 and titled else choices
+    if len(choices) != 1:
+        others = table.listing(free) if free else "it has no other column"
+        raise VisionError(
+            f"Cannot tell which column of {table.path} holds the labels: {others}. Name it with -D label=COLUMN. "
+            "If the folders are the labels, use --dataset folder."
+        )
+    return choices[0], bool(titled)
+
+
+def group_like(table: Table, taken: Sequence[int | None]) -> list[int]:
+    """Unused columns of repeating ids."""
+    found = []
+    for index in (i for i in range(len(table.titles)) if i not in taken):
+        values = list(filter(None, table.values(index)))
+        kinds, titled = len(set(values)), _GROUP_WORDS & set(_words(table.titles[index]))
+        id_like = kinds >= 5 and all(re.fullmatch(r"[^\W\d]+[-_ ]?\d[\w-]*", value) for value in set(values))
+        if 1 < kinds < len(values) and (titled or id_like):
+            found.append(index)
+    return found

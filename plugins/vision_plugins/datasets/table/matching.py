@@ -1,0 +1,60 @@
+"""Finding the image that a table's cell names."""
+
+import os
+import posixpath
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from vision_cli import find_images, split_named
+
+
+def _key(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+class Images:
+    """The images below a folder, by their path relative to it."""
+
+    def __init__(self, folder: Path) -> None:
+        tree = find_images(folder)
+        self.folder, self.skipped = folder, tree.skipped
+        self.paths = {name: path for parts in tree.folders for path, name in tree.files(parts)}
+        # By every ending of the path, with the extension and without: a/b.jpg, b.jpg, a/b and b.
+        self._by_ending: dict[str, list[str]] = {}
+        for name in self.paths:
+            for form in dict.fromkeys((key := _key(name), posixpath.splitext(key)[0])):
+                while form:
+                    self._by_ending.setdefault(form, []).append(name)
+                    form = form.partition("/")[2]
+
+    def path(self, name: str) -> str:
+        return self.paths.get(name) or os.path.join(self.folder, name)
+
+    def named(self, cell: str, hints: Sequence[str] = ()) -> list[str]:
+        """The images that a cell could mean. `hints`, such as the row's split, may choose among folders."""
+        if cell in self.paths or not cell:
+            return [cell] if cell else []
+        text = posixpath.normpath(cell.replace("\\", "/"))
+        if text.startswith(("/", "../")) and os.path.isfile(full := os.path.join(self.folder, text)):
+            return [os.path.relpath(full, self.folder)]
+        found = self._by_ending.get(_key(text), [])
+        # A path from another machine ends with the whole path that the image has here.
+        while not found and "/" in text:
+            text = text.partition("/")[2]
+            found = [
+                name for name in self._by_ending.get(_key(text), []) if name.count("/") == text.count("/")
+            ]
+        if len(found) > 1:  # Letter case counts only where it tells files apart.
+            found = [name for name in found if text in unicodedata.normalize("NFC", name)] or found
+        for hint in filter(None, hints) if len(found) > 1 else ():
+            found = [name for name in found if _is_in(name, hint)] or found
+        return found
+
+
+def _is_in(name: str, hint: str) -> bool:
+    split = split_named(hint)
+    return any(
+        _key(folder) == _key(hint) or (split and split_named(folder) == split)
+        for folder in name.split("/")[:-1]
+    )

@@ -1,0 +1,74 @@
+"""A small residual network that trains from scratch in seconds."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from vision_cli import DataSummary, model_plugin
+
+
+class Residual(nn.Module):
+    def __init__(self, body: nn.Module, shortcut: nn.Module | None = None) -> None:
+        super().__init__()
+        self.body, self.shortcut = body, shortcut or nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.shortcut(x) + self.body(x)
+        return result
+
+
+def _conv(before: int, after: int, kernel: int = 3, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
+
+
+def _norm_relu(channels: int) -> list[nn.Module]:
+    return [nn.BatchNorm2d(channels), nn.ReLU(inplace=True)]
+
+
+def _pooled(before: int, after: int) -> nn.Module:
+    """Pooling before the norm leaves it a quarter of the work."""
+    residual = Residual(nn.Sequential(_conv(after, after), *_norm_relu(after)))
+    return nn.Sequential(_conv(before, after), nn.MaxPool2d(2, ceil_mode=True), *_norm_relu(after), residual)
+
+
+def _strided(before: int, after: int) -> nn.Module:
+    body = [_conv(before, after, stride=2), *_norm_relu(after), _conv(after, after), nn.BatchNorm2d(after)]
+    shortcut = nn.Sequential(_conv(before, after, 1, 2), nn.BatchNorm2d(after))
+    return nn.Sequential(Residual(nn.Sequential(*body), shortcut), nn.ReLU(inplace=True))
+
+
+class SmallResNet(nn.Module):
+    def __init__(self, stem: nn.Module, stages: list[nn.Module], pool: nn.Module, head: nn.Linear) -> None:
+        super().__init__()
+        self.stem, self.stages, self.pool, self.head = stem, nn.Sequential(*stages), pool, head
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.pool(self.stages(self.stem(x))).flatten(1))
+        return logits
+
+
+def _defaults(options: Mapping[str, Any], data: DataSummary) -> dict[str, Any]:
+    return {"img_size": min(max(data.side, 16), 64)}
+
+
+@model_plugin(defaults=_defaults, head="head")
+def resnet_small(
+    num_classes: int,
+    in_channels: int,
+    img_size: int,
+    width: Annotated[int, Field(ge=2, le=1024)] = 32,
+    blocks: Literal["pooled", "strided"] = "pooled",
+) -> nn.Module:
+    """A small residual net, trained from scratch, for any image size."""
+    widths = [width // 2, width, 2 * width, 4 * width]
+    head = nn.Linear(widths[-1], num_classes)
+    if blocks == "strided":
+        stem = nn.Sequential(_conv(in_channels, widths[0]), *_norm_relu(widths[0]))
+        return SmallResNet(stem, list(map(_strided, widths, widths[1:])), nn.AdaptiveAvgPool2d(1), head)
+    # Larger images are taken in larger patches, so that the last stage still sees much of the picture.
+    stride = max(1, img_size // 48)
+    stem = nn.Sequential(nn.Conv2d(in_channels, widths[0], 2 * stride, stride), nn.ReLU(inplace=True))
+    nn.init.zeros_(head.weight)
+    return SmallResNet(stem, list(map(_pooled, widths, widths[1:])), nn.AdaptiveMaxPool2d(1), head)
