@@ -1,0 +1,1 @@
+"""A run's life in the queue: submit, wake, claim, lease and end."""

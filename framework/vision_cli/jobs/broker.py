@@ -1,0 +1,104 @@
+"""The Celery app. A message only wakes a worker, so losing or repeating one is harmless."""
+
+import hashlib
+import os
+import sqlite3
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+from celery import Celery
+from filelock import FileLock
+
+from vision_cli.errors import VisionError, redact
+from vision_cli.settings import Settings
+
+WAKE = "vision.wake"
+_TIMEOUT_SECONDS = 3
+_POLL_SECONDS = 0.05
+
+
+class BrokerDown(VisionError):
+    """Runs still start without the broker, when an idle worker next sweeps the queue."""
+
+
+def queue_name(queue: str) -> str:
+    return f"vision.{queue}"
+
+
+def _connect(settings: Settings) -> sqlite3.Connection:
+    connection = sqlite3.connect(settings.folder() / "broker.db", timeout=30, check_same_thread=False)
+    connection.execute("PRAGMA synchronous = OFF")  # Nothing in this file is worth waiting for the disk.
+    return connection
+
+
+def make_app(settings: Settings) -> Any:
+    options: dict[str, Any]
+    if settings.broker_url is None:
+        from kombu.transport.sqlalchemy import Transport
+
+        Transport.polling_interval = _POLL_SECONDS  # As an option, it would be passed on to SQLAlchemy.
+        # kombu keys its engines by URL, and not every path survives in one, so the file is opened here.
+        url = f"sqla+sqlite:///{hashlib.sha256(os.fsencode(settings.home)).hexdigest()[:16]}"
+        options = {"creator": partial(_connect, settings)}
+    elif settings.broker_url.startswith(("redis://", "rediss://")):
+        url = settings.broker_url
+        options = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
+    else:
+        raise VisionError("VISION_BROKER_URL must look like redis://:password@host:6379/0.")
+    for name in (
+        "CELERY_BROKER_URL",
+        "CELERY_BROKER_READ_URL",
+        "CELERY_BROKER_WRITE_URL",
+        "CELERY_RESULT_BACKEND",
+    ):
+        os.environ.pop(name, None)  # Meant for another project, yet Celery would let them beat our settings.
+    app = Celery("vision", broker=url, set_as_current=False, fixups=[])
+    app.conf.update(
+        broker_transport_options=options,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        broker_channel_error_retry=True,
+        accept_content=["json"],
+        task_serializer="json",
+        task_default_queue=queue_name("default"),
+        task_ignore_result=True,
+        # A busy worker keeps its one message unacknowledged, so the next goes to an idle worker.
+        task_acks_late=True,
+        worker_prefetch_multiplier=1,
+        worker_enable_remote_control=False,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+        worker_hijack_root_logger=False,
+        worker_redirect_stdouts=False,
+    )
+    return app
+
+
+def _alone(settings: Settings) -> AbstractContextManager[Any]:
+    """kombu makes its SQLite tables and queues with a check and then a write, which races."""
+    return (
+        FileLock(settings.folder("locks") / "broker.lock", timeout=60) if settings.embedded else nullcontext()
+    )
+
+
+def wake(settings: Settings, queues: Iterable[str], times: int = 1) -> None:
+    """Declare each queue and send it so many wake-ups. With none, this only tests the connection."""
+    app = make_app(settings)
+    try:
+        with _alone(settings), app.connection_for_write() as connection:
+            connection.ensure_connection(max_retries=0)
+            for queue in map(queue_name, queues):
+                app.amqp.queues[queue](connection.default_channel).declare()
+                for _ in range(times):
+                    app.send_task(WAKE, queue=queue, connection=connection, retry=False, ignore_result=True)
+    except Exception as error:  # kombu lets each transport's own errors through.
+        where = "in the home folder" if settings.broker_url is None else f"at {redact(settings.broker_url)}"
+        raise BrokerDown(f"Cannot reach the broker {where}: {redact(str(error)).rstrip('.')}.") from None
+
+
+def prune(settings: Settings) -> None:
+    """kombu only hides the SQLite messages that it has delivered."""
+    if settings.embedded:
+        with suppress(sqlite3.Error), closing(_connect(settings)) as connection, connection:
+            connection.execute("DELETE FROM kombu_message WHERE NOT visible")

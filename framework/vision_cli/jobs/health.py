@@ -1,0 +1,157 @@
+"""Checks on the parts of an installation, each with its cure."""
+
+import socket
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from sqlalchemy import select
+
+from vision_cli.errors import VisionError, plural, redact, some
+from vision_cli.jobs.slots import visible_gpus
+from vision_cli.jobs.workers import explain, live_workers
+from vision_cli.registry import discovery
+from vision_cli.settings import Settings, usable_cores
+from vision_cli.store.artifacts import Artifacts
+from vision_cli.store.database import Database, open_database
+from vision_cli.store.queries import Filter, Store
+from vision_cli.store.records import Status
+from vision_cli.store.tables import SCHEMA, facts
+
+_MARKER = "artifacts"
+
+
+@dataclass(frozen=True)
+class Finding:
+    part: str
+    ok: bool
+    message: str
+
+
+def check_shared_artifacts(store: Store, *, may_mark: bool = True) -> None:
+    """The first worker leaves a marker among the artifacts and its name in the database. All must see it."""
+    named = select(facts.c.value).where(facts.c.name == _MARKER)
+    with store.database.read() as connection:
+        marker = connection.scalar(named)
+    if marker is None and may_mark:
+        mine = f"markers/{uuid.uuid4().hex}"
+        store.artifacts.write(mine, b"Workers look for this file, to prove that they share this storage.\n")
+        with store.database.write() as connection:
+            from sqlalchemy.dialects.postgresql import insert
+
+            connection.execute(insert(facts).values(name=_MARKER, value=mine).on_conflict_do_nothing())
+            marker = connection.scalar(named)
+    if marker is not None and not store.artifacts.exists(marker):
+        raise VisionError(
+            f"On {socket.gethostname()}, {redact(store.artifacts.root)} is not the storage that this database's "
+            f"workers use: {marker} is not in it. Point VISION_ARTIFACTS_URL at the same shared folder or bucket."
+        )
+
+
+def upgrade_database(settings: Settings) -> str | None:
+    """Returns the revision before."""
+    database = Database(settings)
+    before = database.revision()
+    if before is not None and before < SCHEMA:
+        older = [worker.name for worker in live_workers(database, settings) if worker.schema < SCHEMA]
+        if older:
+            raise VisionError(
+                f"Workers of an older version are live: {some(older)}. Stop them first, with "
+                "`vision-cli workers stop --drain`."
+            )
+    return database.upgrade()
+
+
+def diagnose(settings: Settings) -> Iterator[Finding]:
+    def store() -> Store:
+        return Store(open_database(settings), Artifacts(settings))
+
+    checks: dict[str, Callable[[], str]] = {
+        "database": lambda: f"{store().database.address}, schema {SCHEMA}",
+        "broker": lambda: _broker(settings),
+        "storage": lambda: _storage(settings, store),
+        "devices": _devices,
+        "workers": lambda: _workers(settings, store()),
+        "plugins": _plugins,
+    }
+    for part, check in checks.items():
+        try:
+            yield Finding(part, True, check())
+        except (VisionError, OSError) as error:
+            yield Finding(part, False, redact(str(error)))
+
+
+def _broker(settings: Settings) -> str:
+    from vision_cli.jobs import broker
+
+    try:
+        broker.wake(settings, ["default"], times=0)
+    except broker.BrokerDown as error:
+        cure = (
+            "Delete broker.db there." if settings.embedded else "Start Redis, or correct VISION_BROKER_URL."
+        )
+        raise VisionError(f"{error} {cure}") from None
+    return redact(settings.broker_url or "embedded")
+
+
+def _storage(settings: Settings, store: Callable[[], Store]) -> str:
+    artifacts, probe = Artifacts(settings), f"markers/probe-{uuid.uuid4().hex}"
+    settings.folder()
+    artifacts.write(probe, b"probe")
+    artifacts.delete(probe)
+    if not settings.embedded:
+        check_shared_artifacts(store(), may_mark=False)
+    free = artifacts.free_bytes()
+    if free is not None and free < settings.min_free_gb * 1e9:
+        raise VisionError(
+            f"Only {free / 1e9:.1f} GB are free, so workers claim nothing. Try `vision-cli cache clear` and "
+            "`vision-cli runs prune --older-than 30d`."
+        )
+    return redact(artifacts.root) + ("" if free is None else f", {free / 1e9:.0f} GB free")
+
+
+def _devices() -> str:
+    import torch
+
+    from vision_cli.inference.devices import choose_device, describe_device
+
+    gpus, device = visible_gpus(), choose_device()
+    if gpus and device.type != "cuda":
+        raise VisionError(
+            f"nvidia-smi lists {plural(len(gpus), 'GPU')}, but torch {torch.__version__} cannot use any. "
+            "Install the torch build that matches your driver, from pytorch.org."
+        )
+    return f"{describe_device(device)}, {plural(len(gpus), 'GPU')}, {plural(usable_cores(), 'core')}, torch {torch.__version__}"
+
+
+def _workers(settings: Settings, store: Store) -> str:
+    live = live_workers(store.database, settings)
+    active = explain(
+        store.database,
+        settings,
+        store.runs(Filter([Status.QUEUED, Status.RUNNING], children=True), limit=500),
+    )
+    stuck = [run for run in active if run.stalled or (run.waiting_for and "in line" not in run.waiting_for)]
+    if stuck:
+        cure = (
+            f"`vision-cli runs watch {stuck[0].id}`"
+            if settings.embedded and stuck[0].queue == "default"
+            else f"`vision-cli worker --queue {stuck[0].queue}`"
+        )
+        raise VisionError(
+            f"Run {stuck[0].id} is stuck: {stuck[0].waiting_for or 'its worker is gone'}. Try {cure}."
+        )
+    if not live and not settings.embedded:
+        raise VisionError("No worker is live. Start one on each machine with `vision-cli worker`.")
+    for worker in live:
+        if worker.problem:
+            raise VisionError(f"{worker.name} is {worker.problem}. Free some space on {worker.host}.")
+    versions = ", ".join(sorted({worker.version for worker in live}))
+    return f"{len(live)} live, version {versions}" if live else "none now; submit starts them as needed"
+
+
+def _plugins() -> str:
+    installed = discovery.installed()
+    if broken := [plugin.error for plugin in installed if plugin.error]:
+        raise VisionError(f"{' '.join(dict.fromkeys(broken))} Repair or uninstall it.")
+    return f"{len(installed)} installed, and all of them load"

@@ -1,0 +1,79 @@
+"""Uploading a dataset among the artifacts, as one tar named by its content."""
+
+import hashlib
+import os
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from vision_cli.data.files import is_junk
+from vision_cli.data.parallel import Progress, spread
+from vision_cli.data.sources import ARCHIVE_SUFFIXES
+from vision_cli.errors import VisionError
+from vision_cli.store.artifacts import Artifacts
+
+
+@dataclass(frozen=True)
+class Pushed:
+    url: str
+    files: int
+    bytes: int
+    uploaded: bool
+
+
+def _files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
+    """Every file but hidden ones, following links but never a loop."""
+    found = []
+    for path in sorted(path for path in folder.iterdir() if not is_junk(path.name)):
+        if path.is_file():
+            found.append(path)
+        elif path.is_dir() and not any(
+            seen.is_relative_to(path.resolve()) for seen in above | {folder.resolve()}
+        ):
+            found += _files(path, above | {folder.resolve()})
+    return found
+
+
+def _digest(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def push(source: Path, artifacts: Artifacts, progress: Progress) -> Pushed:
+    suffix = next((s for s in ARCHIVE_SUFFIXES if source.is_file() and source.name.lower().endswith(s)), None)
+    if not source.is_dir() and suffix is None:
+        raise VisionError(
+            f"{source} is not a folder or an archive. For a table, push the folder that holds it and its images."
+        )
+    paths = _files(source) if suffix is None else [source]
+    if not paths:
+        raise VisionError(f"There are no files in {source}.")
+    names = [path.relative_to(source).as_posix() for path in paths]
+    content, stamps = hashlib.sha256(), [path.stat() for path in paths]
+    for done, (name, digest) in enumerate(zip(names, spread(_digest, paths), strict=True)):
+        progress("hashing", done, len(paths))
+        content.update(os.fsencode(name) + b"\0" + digest)
+
+    target = f"data/{content.hexdigest()[:32]}{suffix or '.tar'}"
+    uploaded = not artifacts.exists(target)
+    if uploaded:
+        with artifacts.writing(target) as file:
+            if suffix:
+                with open(source, "rb") as archive:
+                    while block := archive.read(2**23):
+                        progress("uploading", archive.tell(), stamps[0].st_size)
+                        file.write(block)
+            else:
+                with tarfile.open(fileobj=file, mode="w|", bufsize=2**20) as tar:
+                    for done, (path, name, stamp) in enumerate(zip(paths, names, stamps, strict=True)):
+                        progress("uploading", done, len(paths))
+                        member = tarfile.TarInfo(name)
+                        member.size = stamp.st_size
+                        with open(path, "rb") as data:
+                            tar.addfile(member, data)
+            for path, stamp in zip(paths, stamps, strict=True):
+                if path.stat().st_ctime_ns != stamp.st_ctime_ns:
+                    raise VisionError(f"{path} changed during the upload. Push again.")
+    location = artifacts.location(target)
+    url = location if artifacts.remote else f"file://{location}"
+    return Pushed(url, len(paths), sum(stamp.st_size for stamp in stamps), uploaded)

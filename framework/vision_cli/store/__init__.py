@@ -1,0 +1,1 @@
+"""SQL tables, their queries, and artifact storage."""

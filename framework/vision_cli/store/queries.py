@@ -1,0 +1,207 @@
+"""Reading runs and what they recorded."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, Select, Table, exists, select
+
+from vision_cli.errors import VisionError, did_you_mean
+from vision_cli.store import tables
+from vision_cli.store.artifacts import Artifacts
+from vision_cli.store.database import Database
+from vision_cli.store.records import LogEntry, Run, Status
+from vision_cli.store.tables import metrics, runs
+
+MAX_ID = 2**31 - 1
+MOST_SKIPPED_SHOWN = 1000
+_HEADLINES = [
+    f"{split}_{name}" for split in ("val", "test") for name in ("accuracy", "balanced_accuracy", "loss")
+]
+_PLAIN = [f.name for f in fields(Run) if f.name in runs.c and f.name != "results"]
+_CHUNK = 500
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Which runs to list. Children are left out unless `parent` or `children` asks for them."""
+
+    status: Sequence[str] = ()
+    plugin: str | None = None
+    dataset: str | None = None
+    tag: Sequence[str] = ()
+    user: str | None = None
+    since: timedelta | None = None
+    older_than: timedelta | None = None
+    parent: int | None = None
+    children: bool = False
+
+    def conditions(self) -> list[ColumnElement[bool]]:
+        for status in set(self.status) - set(Status):
+            raise VisionError(f"'{status}' is not a status. Use one of: {', '.join(Status)}.")
+        found = [runs.c[name] == value for name in ("plugin", "user") if (value := getattr(self, name))]
+        if self.dataset:  # The plugin, the data's path, or the last part of that path.
+            data = runs.c.request["data"].as_string()
+            paths = (data == os.path.abspath(self.dataset)) | data.endswith(
+                f"/{self.dataset}", autoescape=True
+            )
+            found.append((runs.c.dataset == self.dataset) | paths)
+        found += [
+            runs.c.id.in_(select(tables.tags.c.run_id).where(tables.tags.c.tag == tag)) for tag in self.tag
+        ]
+        if self.status:
+            found.append(runs.c.status.in_(self.status))
+        if self.since is not None:
+            found.append(runs.c.created_at >= datetime.now(UTC) - self.since)
+        if self.older_than is not None:
+            found.append(runs.c.created_at < datetime.now(UTC) - self.older_than)
+        if self.parent is not None or not self.children:
+            found.append(runs.c.parent_id == self.parent)
+        return found
+
+
+class Store:
+    """The database and the artifacts, which together are the record of every run."""
+
+    def __init__(self, database: Database, artifacts: Artifacts) -> None:
+        self.database, self.artifacts = database, artifacts
+
+    def id_of(self, reference: int | str) -> int:
+        """The id that a number or an alias names."""
+        if str(reference).isdecimal():
+            return int(reference)
+        with self.database.read() as connection:
+            known = {row.name: int(row.run_id) for row in connection.execute(select(tables.aliases))}
+        if str(reference) not in known:
+            hint = did_you_mean(str(reference), [*known, "latest"])
+            raise VisionError(
+                f"'{reference}' is neither a run's id nor an alias.{hint} See `vision-cli runs list`."
+            )
+        return known[str(reference)]
+
+    def row(self, connection: Connection, run_id: int, *, lock: bool = False) -> Row[Any]:
+        query = select(runs).where(runs.c.id == (run_id if run_id <= MAX_ID else 0))
+        found = connection.execute(query.with_for_update(key_share=True) if lock else query).first()
+        if found is None:
+            raise VisionError(f"There is no run {run_id}. See `vision-cli runs list`.")
+        return found
+
+    def run(self, run_id: int) -> Run:
+        with self.database.read() as connection:
+            row = self.row(connection, run_id)
+            [run] = self._load(connection, [run_id])
+            left_out = select(tables.skipped.c.path, tables.skipped.c.reason).filter_by(run_id=run_id)
+            shown = connection.execute(left_out.order_by(tables.skipped.c.position).limit(MOST_SKIPPED_SHOWN))
+            results = row.results or {}
+            return replace(run, results=results, skipped=[dict(item) for item in shown.mappings()])
+
+    def runs(
+        self,
+        which: Filter,
+        sort: str | None = None,
+        reverse: bool = False,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> list[Run]:
+        """Newest first, or best first by a metric. Runs without that metric come last."""
+        query = select(runs.c.id).where(*which.conditions())
+        with self.database.read() as connection:
+            if sort in (None, "id"):
+                ordered = query.order_by(runs.c.id if reverse else runs.c.id.desc())
+                ids = list(connection.scalars(ordered.limit(limit).offset(offset)))
+            else:
+                ids = self._ranked(connection, query, str(sort), reverse, limit and limit + offset)[offset:]
+            return [
+                run for i in range(0, len(ids), _CHUNK) for run in self._load(connection, ids[i : i + _CHUNK])
+            ]
+
+    def _ranked(
+        self, connection: Connection, query: Select[Any], name: str, reverse: bool, most: int | None
+    ) -> list[int]:
+        if name not in _HEADLINES and not connection.scalar(select(exists().where(metrics.c.name == name))):
+            known = sorted({*_HEADLINES, *connection.scalars(select(metrics.c.name).distinct())})
+            hint = did_you_mean(name, known) or f" The metrics are: {', '.join(known)}."
+            raise VisionError(f"No run has a metric named '{name}'.{hint}")
+        order = [metrics.c.value, metrics.c.run_id]
+        lower_is_better = name.endswith(("loss", "error", "seconds", "std"))
+        # Written from the metric's side, so that the database walks its index and stops at the limit.
+        scored = select(metrics.c.run_id).where(
+            metrics.c.name == name, query.where(runs.c.id == metrics.c.run_id).exists()
+        )
+        ranked = scored.order_by(
+            *(order if lower_is_better != reverse else [column.desc() for column in order])
+        )
+        ids = list(connection.scalars(ranked.limit(most)))
+        if most is None or len(ids) < most:
+            unscored = query.where(~exists().where(metrics.c.run_id == runs.c.id, metrics.c.name == name))
+            ids += connection.scalars(unscored.order_by(runs.c.id.desc()).limit(most and most - len(ids)))
+        return ids
+
+    def _load(self, connection: Connection, ids: list[int]) -> list[Run]:
+        def by_run(table: Table, *columns: str, key: str = "run_id") -> dict[int, list[Any]]:
+            grouped = defaultdict(list)
+            query = select(table.c[key], *(table.c[name] for name in columns)).where(table.c[key].in_(ids))
+            for run_id, *values in connection.execute(query.order_by(table.c[columns[0]])):
+                grouped[run_id].append(values if len(values) > 1 else values[0])
+            return grouped
+
+        lapsed = (runs.c.lease_until < self.database.now).label("lapsed")
+        query = select(*(runs.c[name] for name in _PLAIN), runs.c.request, lapsed).where(runs.c.id.in_(ids))
+        rows = {row.id: row for row in connection.execute(query)}
+        scores, files = by_run(metrics, "name", "value"), by_run(tables.checkpoints, "kind", "path")
+        tags, aliases = by_run(tables.tags, "tag"), by_run(tables.aliases, "name")
+        children = by_run(runs, "id", key="parent_id")
+
+        def record(row: Row[Any]) -> Run:
+            values = {name: getattr(row, name) for name in _PLAIN} | {
+                "status": Status(row.status),
+                "config": row.config or row.request,
+                "provenance": row.provenance or {},
+                "data": row.data or {},
+                "metrics": dict.fromkeys(_HEADLINES) | dict(scores[row.id]),
+                "checkpoints": {kind: self.artifacts.location(path) for kind, path in files[row.id]},
+                "stalled": row.status == Status.RUNNING and bool(row.lapsed),
+            }
+            return Run(**values, tags=tags[row.id], aliases=aliases[row.id], children=children[row.id])
+
+        return [record(rows[run_id]) for run_id in ids if run_id in rows]
+
+    def _rows(self, query: Select[Any]) -> Sequence[Row[Any]]:
+        with self.database.read() as connection:
+            return connection.execute(query).all()
+
+    def history(self, run_id: int) -> list[dict[str, float]]:
+        """Each epoch's metrics."""
+        table, epochs = tables.epoch_metrics, defaultdict[int, dict[str, float]](dict)
+        for row in self._rows(select(table).filter_by(run_id=run_id).order_by(table.c.epoch, table.c.name)):
+            epochs[row.epoch][row.name] = row.value
+        return [{"epoch": epoch, **values} for epoch, values in epochs.items()]
+
+    def step_losses(self, run_id: int) -> list[tuple[int, float]]:
+        query = select(tables.step_losses).filter_by(run_id=run_id).order_by(tables.step_losses.c.step)
+        return [(row.step, row.loss) for row in self._rows(query)]
+
+    def logs(self, run_id: int, after: int = 0) -> list[LogEntry]:
+        query = select(tables.logs).filter_by(run_id=run_id).where(tables.logs.c.id > after)
+        return [LogEntry(row.id, row.text) for row in self._rows(query.order_by(tables.logs.c.id))]
+
+    def predictions(self, run_id: int, split: str | None = None, wrong: bool = False) -> list[dict[str, Any]]:
+        table = tables.predictions
+        columns = [column for column in table.c if column.name not in ("run_id", "position")]
+        query = select(*columns).where(table.c.run_id == run_id).order_by(table.c.split, table.c.position)
+        query = query.where(table.c.split == split) if split else query
+        query = query.where(table.c.label != table.c.predicted) if wrong else query
+        return [row._asdict() for row in self._rows(query)]
+
+    def skipped(self, run_id: int) -> list[dict[str, str]]:
+        query = select(tables.skipped).filter_by(run_id=run_id).order_by(tables.skipped.c.position)
+        return [{"path": row.path, "reason": row.reason} for row in self._rows(query)]
+
+    def checkpoint(self, run_id: int, kind: str) -> Row[Any] | None:
+        return next(iter(self._rows(select(tables.checkpoints).filter_by(run_id=run_id, kind=kind))), None)
+
+    def source(self, sha256: str) -> str:
+        return "".join(row.text for row in self._rows(select(tables.sources).filter_by(sha256=sha256)))

@@ -1,0 +1,1 @@
+"""The Celery worker, its supervisor and the job process."""

@@ -1,0 +1,106 @@
+"""The extra processes of a run on several devices. The job itself is rank 0, and alone records."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+import threading
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from vision_cli.data.cache import Cache
+from vision_cli.data.parallel import silent
+from vision_cli.engine.events import Listener
+from vision_cli.engine.plan import make_plan
+from vision_cli.engine.team import ALONE, Team
+from vision_cli.engine.train import train
+from vision_cli.settings import load_settings
+from vision_cli.spec import TrainSpec
+
+# Long enough for rank 0 to fail by itself, with a message, where all the ranks met the same error.
+_GRACE_SECONDS = 10
+
+
+class Ranks:
+    """Forked from the job, so they share its process group and die with it."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._pipes, self._processes = size, [], []
+        self._folder = tempfile.TemporaryDirectory() if size > 1 else None
+        context = multiprocessing.get_context("fork")
+        for rank in range(1, size):
+            theirs, ours = context.Pipe(duplex=False)
+            self._processes.append(context.Process(target=self._serve, args=(rank, theirs, ours)))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+    def assemble(
+        self, config: TrainSpec, init: Path | None, resume: bytes | None, device: torch.device
+    ) -> Team:
+        """Start the other ranks, now that the cache is warm, and meet them."""
+        if self._size == 1:
+            return ALONE
+        threading.Thread(target=self._watch, daemon=True).start()
+        for pipe in self._pipes:
+            pipe.send((config, init, resume, device.type, torch.get_num_threads()))
+        return self._join(0, device.type)
+
+    def _join(self, rank: int, kind: str) -> Team:
+        assert self._folder is not None
+        if kind == "cuda":
+            torch.cuda.set_device(rank)
+        for name in (
+            "GLOO_SOCKET_IFNAME",
+            "NCCL_SOCKET_IFNAME",
+        ):  # One machine, so nothing listens outside it.
+            os.environ.setdefault(name, "lo" if os.uname().sysname == "Linux" else "lo0")
+        distributed.init_process_group(
+            "nccl" if kind == "cuda" else "gloo",
+            f"file://{self._folder.name}/meeting",
+            timedelta(days=1),  # The supervisor is the one to notice a hang.
+            self._size,
+            rank,
+        )
+        return Team(rank, self._size)
+
+    def _serve(self, rank: int, orders: Connection, other_end: Connection) -> None:
+        for pipe in (*self._pipes, other_end):
+            pipe.close()
+        for number in (signal.SIGTERM, signal.SIGINT):  # Rank 0 checkpoints, and then ends the rest.
+            signal.signal(number, signal.SIG_IGN)
+        try:
+            config, init, resume, kind, threads = orders.recv()
+            torch.set_num_threads(threads)
+            plan = make_plan(config, init, Cache(load_settings()), silent)
+            train(plan, torch.device(kind), Listener(), team=self._join(rank, kind), resume=resume)
+            orders.recv()  # Leaving first could cut off rank 0's last exchange.
+        except EOFError:
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+
+    def _watch(self) -> None:
+        """NCCL would wait for a dead rank for ever."""
+        wait([process.sentinel for process in self._processes])
+        time.sleep(_GRACE_SECONDS)
+        os._exit(1)
+
+    def one_crashed(self) -> bool:
+        """Whether a rank was killed. That is worth another attempt, as the job's own death would be."""
+        for process in self._processes:
+            process.join(0.5)
+        return any((process.exitcode or 0) < 0 for process in self._processes)
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+        if self._folder:
+            self._folder.cleanup()
