@@ -1,0 +1,57 @@
+"""The `vision-cli` command."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from vision_cli.cli import data, manage, plugins, predict, runs, submit, workers
+from vision_cli.cli.output import say, tell
+from vision_cli.errors import VisionError, redact
+
+app = typer.Typer(
+    help="Train, compare and use image classifiers. To begin: vision-cli submit train --plugin resnet_small",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+runs.app.add_typer(manage.app)
+app.add_typer(submit.app, name="submit")
+app.add_typer(runs.app, name="runs")
+app.add_typer(predict.app)
+app.add_typer(data.app, name="data")
+app.add_typer(data.cache, name="cache")
+app.add_typer(plugins.app, name="plugins")
+app.add_typer(workers.top)
+app.add_typer(workers.app, name="workers")
+app.add_typer(workers.db, name="db")
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        say(version("vision-cli-framework"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    logging.getLogger("vision").addHandler(logging.StreamHandler())
+
+
+def main() -> None:
+    try:
+        app()
+    except VisionError as error:
+        tell(f"Error: {redact(str(error))}")
+        sys.exit(1)
+    except OSError as error:  # A path of the user's that cannot be read or written.
+        tell(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}")
+        sys.exit(1)

@@ -1,0 +1,95 @@
+"""`vision-cli submit`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from vision_cli.cli.flags import apply_set, with_flags
+from vision_cli.cli.output import AsJson, client, command, print_json, progress_line, say, tell
+from vision_cli.cli.summary import follow
+from vision_cli.errors import VisionError
+from vision_cli.spec import EvalSpec, Placement, TrainSpec
+
+if TYPE_CHECKING:
+    from vision_cli.client import Client
+    from vision_cli.store.records import Run
+
+app = typer.Typer(help="Train or evaluate a model.", no_args_is_help=True)
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run's id, an alias, a model file or 'latest'.")
+]
+Detach = Annotated[bool, typer.Option("--detach", help="Return at once, without following the run.")]
+Foreground = Annotated[
+    bool, typer.Option("--foreground", help="Run in this terminal: breakpoint() works and Ctrl-C cancels.")
+]
+Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of options. Flags beat it.")]
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set any config key.")]
+
+
+def one_mode(**modes: bool) -> None:
+    chosen = [f"--{name.replace('_', '-')}" for name, on in modes.items() if on]
+    if len(chosen) > 1:
+        raise VisionError(f"Choose one of {' and '.join(chosen)}.")
+
+
+def queued(vision: "Client", run: "Run", detach: bool, as_json: bool, foreground: bool = False) -> None:
+    if not detach:
+        tell(f"Run {run.id} is queued.")
+        follow(vision, run.id, as_json, foreground=foreground)
+    elif as_json:
+        print_json(run.as_dict())
+    else:
+        say(f"Run {run.id} is queued. To follow it: {command('runs', 'watch', run.id)}")
+
+
+def print_config(config: dict[str, Any], as_json: bool) -> None:
+    import tomli_w
+
+    if as_json:
+        print_json(config)
+    else:
+        say(tomli_w.dumps({key: value for key, value in config.items() if value not in ({}, [])}).rstrip())
+
+
+@app.command()
+@with_flags(TrainSpec, Placement)
+def train(
+    config: Config = None,
+    assignments: Set = None,
+    detach: Detach = False,
+    foreground: Foreground = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the resolved config, and stop.")] = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Train a model. Whatever you leave out is chosen to suit the model and the data."""
+    one_mode(detach=detach, foreground=foreground, dry_run=dry_run)
+    vision, options = client(), apply_set(options, assignments)
+    for reserved in options.keys() & {"config", "foreground", "progress"}:
+        raise VisionError(f"Unknown option '{reserved}'.")
+    if dry_run:
+        with progress_line() as progress:
+            resolved, about_data = vision.dry_run(config, progress=progress, **options)
+        tell("\n".join(about_data))
+        print_config(resolved, as_json)
+    else:
+        queued(
+            vision, vision.submit_train(config, foreground=foreground, **options), detach, as_json, foreground
+        )
+
+
+@app.command("eval")
+@with_flags(EvalSpec, Placement, without=["gpus"])
+def evaluate(
+    model: ModelArgument,
+    detach: Detach = False,
+    foreground: Foreground = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Score a model on its run's own held-out images, or on other data."""
+    one_mode(detach=detach, foreground=foreground)
+    vision = client()
+    queued(vision, vision.submit_eval(model, foreground=foreground, **options), detach, as_json, foreground)

@@ -1,0 +1,193 @@
+"""One run in the terminal: following it, and describing it."""
+
+import os
+import signal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from vision_cli.cli.output import (
+    command,
+    duration,
+    percent,
+    print_json,
+    print_table,
+    progress_line,
+    say,
+    tell,
+)
+from vision_cli.errors import plural, some
+
+if TYPE_CHECKING:
+    from vision_cli.client import Client
+    from vision_cli.store.records import Run
+
+_MOST_CLASS_ROWS, _MOST_MATRIX_COLUMNS = 30, 15
+_SPARKS = "▁▂▃▄▅▆▇█"
+
+
+def status_of(run: "Run") -> str:
+    return "stalled" if run.stalled else str(run.status)
+
+
+def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = False) -> None:
+    """Show the log and the progress until the run ends, then its result. Exits 0 only on success."""
+    if foreground:  # The terminal sends Ctrl-C to the job too, which checkpoints and ends as cancelled.
+        signal.signal(signal.SIGINT, lambda *_: None)
+    told = None
+    try:
+        with progress_line(plain=foreground) as progress:
+            for run, texts in client.follow(run_id):
+                for text in texts:
+                    tell(text)
+                # A local worker needs a moment to appear, which is not worth a message.
+                expected = client.settings.embedded and run.queue == "default" or foreground
+                if run.waiting_for not in (None, told) and not (
+                    expected and "paused" not in str(run.waiting_for)
+                ):
+                    tell(f"Waiting: {(told := run.waiting_for)}.")
+                step = run.progress or {"phase": status_of(run), "done": 0, "total": 0}
+                progress("stalled" if run.stalled else step["phase"], step["done"], step["total"])
+    except KeyboardInterrupt:
+        tell(
+            f"\nStopped following. Run {run_id} goes on: `{command('runs', 'watch', run_id)}` follows it again, "
+            f"and `{command('runs', 'cancel', run_id)}` stops it."
+        )
+        raise typer.Exit(130) from None
+    if as_json:
+        print_json(run.as_dict())
+    if run.status != "succeeded":
+        tell(f"Run {run.id} {run.status}{f': {run.error}' if run.error else '.'}")
+        raise typer.Exit(1)
+    if not as_json:
+        say(f"\nRun {run.id} succeeded in {duration(run.seconds)}.")
+        _scores(run)
+        _classes(run, always=run.kind == "eval")
+        _ending(run)
+
+
+def describe(client: "Client", run: "Run") -> None:
+    where = run.provenance and f"{run.provenance['device']} on {run.provenance['host']}"
+    counts = run.counts and ", ".join(f"{count:,} {name}" for name, count in run.counts.items() if count)
+    facts = {
+        "Status": status_of(run) + (f" ({run.waiting_for})" if run.waiting_for else ""),
+        "Name": run.name,
+        "Tags": ", ".join(run.tags),
+        "Aliases": ", ".join(run.aliases),
+        "Plugin": run.plugin,
+        "Dataset": " ".join(filter(None, (run.dataset, run.config.get("data")))),
+        "Classes": some(run.classes or [], 12),
+        "Images": counts,
+        "Submitted": f"{run.created_at.astimezone():%Y-%m-%d %H:%M} by {run.user}",
+        "Ran": where and f"{duration(run.seconds)}, {where}, attempt {run.attempt}",
+        "Epoch": run.epoch and f"{run.epoch} of {run.config.get('epochs')}",
+    }
+    say(f"Run {run.id} ({run.kind})")
+    _fields(facts)
+    history = client.history(run.id)
+    for name in ("train_loss", "val_loss", "train_accuracy", "val_accuracy") if len(history) > 1 else ():
+        if values := [epoch[name] for epoch in history if name in epoch]:
+            ends = [f"{v:.3f}" if "loss" in name else percent(v) for v in (values[0], values[-1])]
+            _fields({name.replace("_", " ").capitalize(): f"{_sparkline(values)}  {ends[0]} to {ends[1]}"})
+    if run.skipped:
+        named = some([f"{item['path']} ({item['reason']})" for item in run.skipped], 3)
+        _fields({"Left out": f"{named}. All: {command('runs', 'show', run.id, '--skipped')}"})
+    _scores(run)
+    _classes(run, always=True)
+    if run.error:
+        say(f"\nError: {run.error}")
+    _ending(run)
+
+
+def _fields(facts: dict[str, Any]) -> None:
+    for name, value in facts.items():
+        if value:
+            say(f"  {name:<15} {value}")
+
+
+def _sparkline(values: Sequence[float], width: int = 40) -> str:
+    count = min(len(values), width)
+    shown = [values[i * (len(values) - 1) // max(count - 1, 1)] for i in range(count)]
+    low, span = min(shown), max(shown) - min(shown) or 1
+    return "".join(_SPARKS[round((value - low) / span * (len(_SPARKS) - 1))] for value in shown)
+
+
+def _scored_splits(run: "Run") -> list[str]:
+    return [
+        split
+        for split in ("train", "val", "cv", "test")
+        if run.metrics.get(f"{split}_accuracy_low") is not None
+    ]
+
+
+def _scores(run: "Run") -> None:
+    for split in _scored_splits(run):
+        accuracy, low, high, balanced, top5 = (
+            run.metrics.get(f"{split}_{name}")
+            for name in ("accuracy", "accuracy_low", "accuracy_high", "balanced_accuracy", "top5_accuracy")
+        )
+        images = sum(row["support"] for row in run.results[split]["per_class"])
+        text = (
+            f"{percent(accuracy)} (95% interval {percent(low)} to {percent(high)}, {plural(images, 'image')})"
+        )
+        text += f", balanced {percent(balanced)}" + (f", top-5 {percent(top5)}" if top5 is not None else "")
+        _fields({f"{'CV' if split == 'cv' else split.capitalize()} accuracy": text})
+    if _scored_splits(run) == ["val"] and run.kind == "train":
+        say("  There is no test set. Validation chose the checkpoint, so its score runs a little high.")
+
+
+def _classes(run: "Run", *, always: bool) -> None:
+    """Accuracy hides a neglected class, so after training the table also appears when one is."""
+    for split in _scored_splits(run)[-1:]:
+        rows, matrix = run.results[split]["per_class"], run.results[split]["confusion"]
+        sizes = [row["support"] for row in rows if row["support"]]
+        if not always and max(sizes) < 10 * min(sizes):
+            return
+        if len(rows) > _MOST_CLASS_ROWS:
+            say(f"\nThe {_MOST_CLASS_ROWS} classes with the lowest recall. --json has all {len(rows):,}.")
+            rows = sorted(rows, key=lambda row: (not row["support"], row["recall"]))[:_MOST_CLASS_ROWS]
+        say()
+        print_table(
+            [f"Class ({split})", "Images", "Precision", "Recall", "F1"],
+            [
+                [
+                    r["class"],
+                    r["support"],
+                    *(percent(r[k] if r["support"] else None) for k in ("precision", "recall", "f1")),
+                ]
+                for r in rows
+            ],
+        )
+        if always and len(rows) <= _MOST_MATRIX_COLUMNS:
+            names = [row["class"] for row in rows]
+            say()
+            print_table(
+                ["True \\ predicted", *names],
+                [[name, *line] for name, line in zip(names, matrix, strict=True)],
+            )
+        say()
+
+
+def _ending(run: "Run") -> None:
+    if run.checkpoint:
+        epoch = (
+            ""
+            if run.best_epoch is None
+            else f" (epoch {run.best_epoch})"
+            if run.best_epoch
+            else " (solved head)"
+        )
+        _fields({"Checkpoint": run.checkpoint + epoch})
+    for advice in run.results.get("advice", []):
+        say(f"  {advice}")
+    if run.status != "succeeded":
+        return
+    data = run.config.get("data")
+    if run.kind == "eval":
+        following = command("runs", "predictions", run.id, "--wrong")
+    elif data and run.dataset in ("folder", "filenames") and os.path.isdir(data):
+        following = command("predict", run.id, data)
+    else:
+        following = command("submit", "eval", run.id)
+    _fields({"Next": following})

@@ -1,0 +1,98 @@
+"""Runs side by side: the settings that differ, the scores, and whether the scores are comparable."""
+
+import json
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vision_cli.errors import VisionError, did_you_mean
+from vision_cli.store.records import Run, Status
+
+_COMPARED = ("accuracy", "balanced_accuracy", "top5_accuracy", "macro_f1", "loss")
+_SPLITS = ("train", "val", "cv", "test")
+
+
+@dataclass(frozen=True)
+class Group:
+    """One run, or several that differ only in the setting averaged over. Deviations are sample ones."""
+
+    runs: list[int]
+    settings: dict[str, Any]
+    metrics: dict[str, float | None]
+    deviations: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    groups: list[Group]
+    warnings: list[str]
+
+
+def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables as dotted keys, and lists as text."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": item for inner, item in flattened(value).items()}
+        elif value != []:
+            flat[key] = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
+    return flat
+
+
+def compare(runs: Sequence[Run], mean_over: str | None = None) -> Comparison:
+    runs = list({run.id: run for run in runs}.values())
+    settings = {run.id: flattened(run.config) for run in runs}
+    keys = list(dict.fromkeys(key for values in settings.values() for key in values))
+    if mean_over is not None and mean_over not in keys:
+        raise VisionError(f"These runs have no setting '{mean_over}'.{did_you_mean(mean_over, keys)}")
+    differing = [k for k in keys if k != mean_over and len({repr(s.get(k)) for s in settings.values()}) > 1]
+
+    members: dict[str, list[Run]] = {}
+    for run in runs:
+        alike = [settings[run.id].get(key) for key in differing], run.data.get("fingerprint"), _code(run)
+        merged = mean_over is not None and run.status == Status.SUCCEEDED
+        members.setdefault(repr(alike if merged else run.id), []).append(run)
+    names = [f"{split}_{name}" for split in _SPLITS for name in _COMPARED]
+    names = [name for name in names if any(run.metrics.get(name) is not None for run in runs)]
+
+    def group(together: list[Run]) -> Group:
+        scores = {name: [v for run in together if (v := run.metrics.get(name)) is not None] for name in names}
+        return Group(
+            [run.id for run in together],
+            {key: settings[together[0].id].get(key) for key in differing},
+            {name: statistics.fmean(values) if values else None for name, values in scores.items()},
+            {name: statistics.stdev(values) for name, values in scores.items() if len(values) > 1},
+        )
+
+    return Comparison([group(together) for together in members.values()], _warnings(runs))
+
+
+def _code(run: Run) -> str | None:
+    return run.provenance.get("model_source")
+
+
+def _camps(runs: Sequence[Run], trait: Callable[[Run], str | None]) -> str:
+    """The runs, parted by a trait, in words. Empty if all those that have it agree."""
+    camps: dict[str, list[str]] = {}
+    for run in runs:
+        if value := trait(run):
+            camps.setdefault(value, []).append(str(run.id))
+    return " against ".join(", ".join(ids) for ids in camps.values()) if len(camps) > 1 else ""
+
+
+def _warnings(runs: Sequence[Run]) -> list[str]:
+    warnings = [
+        f"Run {run.id} has no final scores: its status is {run.status}."
+        for run in runs
+        if run.status != Status.SUCCEEDED
+    ]
+    for split in ("val", "test"):
+        if camps := _camps(runs, lambda run: run.data.get("split_fingerprints", {}).get(split)):  # noqa: B023
+            warnings.append(
+                f"The {split} scores come from different data (runs {camps}), so they do not compare."
+            )
+    for plugin in sorted({run.plugin for run in runs if run.plugin}):
+        if camps := _camps([run for run in runs if run.plugin == plugin], _code):
+            warnings.append(f"The code of the plugin '{plugin}' differs (runs {camps}).")
+    return warnings
