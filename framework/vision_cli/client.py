@@ -16,7 +16,7 @@ from vision_cli.jobs.references import Reference
 from vision_cli.jobs.slots import Slot
 from vision_cli.jobs.workers import Worker, explain, live_workers, stop_workers
 from vision_cli.settings import load_settings
-from vision_cli.spec import Placement, TrainSpec, absolute_data, overlay, read_config, validate
+from vision_cli.spec import Placement, TrainSpec, absolute_data, flattened, overlay, read_config, validate
 from vision_cli.store.artifacts import Artifacts
 from vision_cli.store.database import DatabaseDown, open_database
 from vision_cli.store.queries import Filter, Store
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from vision_cli.jobs.health import Finding
     from vision_cli.jobs.push import Pushed
     from vision_cli.reports.compare import Comparison
+    from vision_cli.reports.leaderboard import Leaderboard
 
 log = logging.getLogger("vision")
 _POLL_SECONDS = 0.2
@@ -65,7 +66,7 @@ class Client:
         values, placement = _divide(config, options)
         submission = Submission(self.store, self.settings)
         spec = submission.train(values)
-        return self._start(submission.insert("train", spec, spec.plugin, placement, foreground))
+        return self._start(submission.insert("train", spec.given(), spec.plugin, placement, foreground))
 
     def submit_eval(self, model: Reference, *, foreground: bool = False, **options: Any) -> Run:
         """Queue an evaluation, on the model's own held-out split unless `data` is given."""
@@ -74,7 +75,20 @@ class Client:
         values, placement = _divide(None, options | {"model": model})
         submission = Submission(self.store, self.settings)
         spec, plugin = submission.evaluation(values)
-        return self._start(submission.insert("eval", spec, plugin, placement, foreground))
+        return self._start(submission.insert("eval", spec.given(), plugin, placement, foreground))
+
+    def submit_sweep(
+        self, config: str | Path | None = None, *, foreground: bool = False, **options: Any
+    ) -> Run:
+        """Queue a search. `search` maps options to lists, or to ranges such as "1e-4..1e-1:log"."""
+        from vision_cli.jobs.submit import Submission
+
+        values, placement = _divide(config, options)
+        for key in flattened(values.get("search") or {}).keys() & flattened(options).keys():
+            raise VisionError(f"{key} is both given and searched. Keep one of the two.")
+        submission = Submission(self.store, self.settings)
+        request = submission.sweep(values)
+        return self._start(submission.insert("sweep", request, request.get("plugin"), placement, foreground))
 
     def train(self, config: str | Path | None = None, **options: Any) -> Run:
         """Submit, wait, and raise VisionError unless the run succeeds."""
@@ -217,6 +231,13 @@ class Client:
     ) -> list[dict[str, Any]]:
         """What the best checkpoint said about each held-out image."""
         return self.store.predictions(self.run(run).id, on, wrong)
+
+    def leaderboard(self, run: Reference) -> "Leaderboard":
+        """A sweep's trials, best first, or a cross-validation's folds."""
+        from vision_cli.reports.leaderboard import leaderboard
+
+        parent = self.run(run)
+        return leaderboard(parent, self.runs(parent=parent.id))
 
     def skipped(self, run: Reference) -> list[dict[str, str]]:
         return self.store.skipped(self.run(run).id)

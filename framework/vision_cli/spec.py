@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Collection, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -23,7 +24,8 @@ SplitName = Literal["train", "val", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
 MAX_IMG_SIZE = 4096
 
-MODEL, DATA, TRAINING, AUGMENTATION, RUN = "Model", "Data", "Training", "Augmentation", "Run"
+MODEL, DATA, TRAINING, AUGMENTATION, SWEEP, RUN = "Model", "Data", "Training", "Augmentation", "Sweep", "Run"
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 def option(default: Any, text: str, group: str | None = None, flag: str | None = None, **limits: Any) -> Any:
@@ -85,6 +87,10 @@ class TrainSpec(DataSpec):
     finetune: bool = option(False, "Solve the head first, then tune gently. On for pretrained weights.")
 
     split: str | None = option(None, "Train/val/test shares, as 70/15/15. Replaces a given split.", DATA)
+    folds: int | None = option(
+        None, "Cross-validate, then refit on all but the test images.", DATA, ge=2, le=100
+    )
+    fold: int | None = option(None, "Train only this one of the folds, counted from 1.", ge=1)
     img_size: int = option(224, "Resize images to this square.", DATA, ge=4, le=MAX_IMG_SIZE)
     channels: Literal[1, 3] = option(3, "1 for grey, 3 for colour. By default, what the images are.")
     mean: Numbers = option(None, "Mean per channel on a 0 to 1 scale. By default, the training set's.")
@@ -114,6 +120,7 @@ class TrainSpec(DataSpec):
     early_stop: int | None = option(None, "Stop after this many epochs with no new best.", TRAINING, ge=1)
     keep_every: int | None = option(None, "Also keep a checkpoint every this many epochs.", ge=1)
     precision: Literal["auto", "fp32"] = option("auto", "auto trains in 16 bits where that is faster.")
+    progressive: float = option(0.0, "The share of steps trained at 3/4 size or less, for speed.", ge=0, lt=1)
     seed: int = option(0, "Seeds the weights, the order and the augmentation.", TRAINING, ge=0, lt=2**32)
 
     augment: Literal["none", "light", "photo", "strong"] = option(
@@ -140,16 +147,37 @@ class TrainSpec(DataSpec):
         for key in sorted(given.keys() & unused_keys({"schedule": self.schedule, "freeze": self.freeze})):
             cause = "freeze, which only solves the head" if self.freeze else f"the {self.schedule} schedule"
             raise ValueError(f"{key} has no effect with {cause}. Remove one of the two")
+        steering = given.keys() & STEERED_BY_VAL | ({"plateau"} & {self.schedule})
+        if self.folds and steering:
+            raise ValueError(
+                f"{min(steering)} cannot go with folds: a fold must not steer the model that it scores"
+            )
+        if self.fold and self.fold > (self.folds or 0):
+            raise ValueError("fold needs folds, and cannot exceed it")
         if (self.mean is None) != (self.std is None) or (self.std is not None and min(self.std or [0]) <= 0):
             raise ValueError("mean and std are set together, and every std is above 0")
         return self
 
 
+class SweepOptions(Options):
+    search: dict[str, Any] = option({}, "A range or list, as lr=1e-4..1e-1:log or model.width=32,64.", SWEEP)
+    trials: int | None = option(
+        None, "How many to try. By default the whole grid, or 20.", SWEEP, ge=1, le=10_000
+    )
+    method: Literal["grid", "random", "tpe"] | None = option(
+        None, "By default grid if it fits, else tpe.", SWEEP
+    )
+    parallel: int | None = option(None, "Trials at once. By default, one per worker.", SWEEP, ge=1)
+    time_limit: str | None = option(None, "Start nothing new after this long, as 90m or 8h.", SWEEP)
+    prune: bool = option(True, "Stop trials that fall behind. On by default.", SWEEP)
+
+
+STEERED_BY_VAL = {"early_stop", "best_metric"}
 SINGLE_AUGMENTATIONS = {"shift", "hflip", "vflip", "rotate", "crop", "jitter", "erase"}
 SCHEDULE_KEYS = {"step_every": {"step"}, "patience": {"plateau"}, "gamma": {"step", "plateau"}}
 TUNING_KEYS = {
     *("epochs", "accumulate", "optimizer", "lr", "head_lr", "group_lr", "momentum", "weight_decay"),
-    *("schedule", "warmup", "label_smoothing", "early_stop", "keep_every", "augment"),
+    *("schedule", "warmup", "label_smoothing", "early_stop", "keep_every", "augment", "progressive"),
     *SINGLE_AUGMENTATIONS,
     *SCHEDULE_KEYS,
 }
@@ -157,11 +185,29 @@ TUNING_KEYS = {
 
 def unused_keys(values: Mapping[str, Any]) -> set[str]:
     """The options that these choices leave without effect."""
-    if values.get("freeze"):
-        return TUNING_KEYS
-    if "schedule" not in values:
-        return set()
-    return {key for key, schedules in SCHEDULE_KEYS.items() if values["schedule"] not in schedules}
+    unused = TUNING_KEYS if values.get("freeze") else set()
+    if "schedule" in values:
+        unused = unused | {key for key, kinds in SCHEDULE_KEYS.items() if values["schedule"] not in kinds}
+    return unused | (STEERED_BY_VAL if values.get("folds") else set())
+
+
+def length_of(text: str) -> timedelta:
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw]?)", text)
+    if not match:
+        raise VisionError(f"'{text}' is not a length of time. Write it as 90s, 30m, 12h, 7d or 2w.")
+    return min(timedelta(seconds=float(match[1]) * _UNITS[match[2]]), timedelta(days=36_500))
+
+
+def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= (
+            {f"{key}.{k}": v for k, v in flattened(value).items()}
+            if isinstance(value, dict)
+            else {key: value}
+        )
+    return flat
 
 
 def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
@@ -204,6 +250,23 @@ def validate(model: type[Model], values: Mapping[str, Any], what: str = "option"
 
 def _known_options(key: str, known: Collection[str]) -> str:
     return did_you_mean(key, known) or f" The options are: {', '.join(known) or 'none'}."
+
+
+def data_spec_of(config: Mapping[str, Any]) -> DataSpec:
+    return validate(DataSpec, {key: value for key, value in config.items() if key in DataSpec.model_fields})
+
+
+def divide_sweep(values: Mapping[str, Any]) -> tuple[SweepOptions, dict[str, Any]]:
+    """A sweep's own options, and the training options that its trials share."""
+    own = {key: value for key, value in values.items() if key in SweepOptions.model_fields}
+    return validate(SweepOptions, own), {key: value for key, value in values.items() if key not in own}
+
+
+def choices_of(value: Any) -> list[Any]:
+    """A list as it is, or text split at the commas that are outside brackets."""
+    if isinstance(value, str):
+        return [part.strip() for part in re.split(r",(?![^\[]*\])", value)]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def absolute_data(data: str, elsewhere: bool = False) -> str:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import tempfile
 import threading
@@ -19,7 +20,7 @@ from vision_cli.data.parallel import silent
 from vision_cli.engine.events import Listener
 from vision_cli.engine.plan import make_plan
 from vision_cli.engine.team import ALONE, Team
-from vision_cli.engine.train import train
+from vision_cli.engine.train import Family, train
 from vision_cli.settings import load_settings
 from vision_cli.spec import TrainSpec
 
@@ -42,14 +43,16 @@ class Ranks:
             theirs.close()
 
     def assemble(
-        self, config: TrainSpec, init: Path | None, resume: bytes | None, device: torch.device
+        self, config: TrainSpec, init: Path | None, family: Family, resume: bytes | None, device: torch.device
     ) -> Team:
         """Start the other ranks, now that the cache is warm, and meet them."""
         if self._size == 1:
             return ALONE
         threading.Thread(target=self._watch, daemon=True).start()
-        for pipe in self._pipes:
-            pipe.send((config, init, resume, device.type, torch.get_num_threads()))
+        for pipe in self._pipes:  # Pickled plainly: `send` would put tensors into shared memory.
+            pipe.send_bytes(
+                pickle.dumps((config, init, family, resume, device.type, torch.get_num_threads()))
+            )
         return self._join(0, device.type)
 
     def _join(self, rank: int, kind: str) -> Team:
@@ -76,10 +79,17 @@ class Ranks:
         for number in (signal.SIGTERM, signal.SIGINT):  # Rank 0 checkpoints, and then ends the rest.
             signal.signal(number, signal.SIG_IGN)
         try:
-            config, init, resume, kind, threads = orders.recv()
+            config, init, family, resume, kind, threads = orders.recv()
             torch.set_num_threads(threads)
             plan = make_plan(config, init, Cache(load_settings()), silent)
-            train(plan, torch.device(kind), Listener(), team=self._join(rank, kind), resume=resume)
+            train(
+                plan,
+                torch.device(kind),
+                Listener(),
+                team=self._join(rank, kind),
+                family=family,
+                resume=resume,
+            )
             orders.recv()  # Leaving first could cut off rank 0's last exchange.
         except EOFError:
             os._exit(0)

@@ -7,33 +7,39 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import Connection, Table, delete, insert, select
+from sqlalchemy import Connection, Row, Table, delete, insert, select
 
 from vision_cli.data.dataset import Dataset
 from vision_cli.engine.events import Checkpoint, Listener, Outcome, Stopped
 from vision_cli.errors import VisionError, plural, redact
 from vision_cli.jobs import leases
+from vision_cli.jobs.families import why_prune
 from vision_cli.jobs.leases import Lease, LeaseLost
 from vision_cli.jobs.lifecycle import RESUME_KINDS, folder_of
 from vision_cli.store import tables
 from vision_cli.store.database import upsert
 from vision_cli.store.queries import Store
 from vision_cli.store.records import Status
+from vision_cli.tasks.metrics import merit
 
 _REPORT_SECONDS = 0.5
 # An attempt that has worked this long is no crash loop, so the attempts lost before it are forgiven.
 _HEALTHY_SECONDS = 3600
 
 
+class Pruned(Stopped):
+    """A sweep's trial is to go no further. The message says why."""
+
+
 class Recorder(Listener):
-    def __init__(self, store: Store, lease: Lease, stop: threading.Event) -> None:
-        self.store, self.lease, self._stop = store, lease, stop
+    def __init__(self, store: Store, run: Row[Any], attempt: int, stop: threading.Event) -> None:
+        self.store, self.lease, self._run, self._stop = store, Lease(run.id, attempt), run, stop
         self.config: dict[str, Any] | None = None
         self._started = time.monotonic()
         self._progress = ("starting", 0, 0)
         self._beats = 0
         self._losses: list[dict[str, Any]] = []
-        self._folder = f"{folder_of(lease.run_id)}/attempt-{lease.attempt}"
+        self._folder = f"{folder_of(run.id)}/attempt-{attempt}"
         self._writing = threading.Lock()
         threading.Thread(target=self._report_progress, daemon=True).start()
 
@@ -89,6 +95,12 @@ class Recorder(Listener):
             leases.log(connection, run_id, f"{title}: {', '.join(parts)}")
 
         self.write(record, epoch=epoch)
+        if self._run.parent_id is not None:
+            why = self.store.database.persist(
+                lambda connection: why_prune(connection, self._run, self.config or {}, epoch)
+            )
+            if why:
+                raise Pruned(why)
 
     def resumed(self, step: int, epoch: int) -> None:
         def forget_the_rest(connection: Connection) -> None:
@@ -177,29 +189,57 @@ class Recorder(Listener):
 
         self.write(record, config=config, data=data, dataset=dataset.catalog.plugin.name, **values)
 
-    def succeed(self, outcome: Outcome, timings: Mapping[str, float]) -> None:
-        run_id = self.lease.run_id
-        metrics = {
-            f"{split}_{k}": v for split, scores in outcome.scores.items() for k, v in scores.metrics.items()
-        }
-        results: dict[str, Any] = {"advice": outcome.notes, "timings": timings}
-        results |= {
-            s: {"per_class": v.per_class, "confusion": v.confusion} for s, v in outcome.scores.items()
-        }
-        labelled = [
-            {"run_id": run_id, "split": split, "position": position, **row._asdict()}
-            for split, rows in outcome.predictions.items()
-            for position, row in enumerate(rows)
-        ]
+    def _save_metrics(self, connection: Connection, metrics: Mapping[str, float]) -> None:
+        upsert(
+            connection,
+            tables.metrics,
+            [{"run_id": self.lease.run_id, "name": k, "value": v} for k, v in metrics.items()],
+        )
+
+    def succeed(
+        self,
+        outcome: Outcome | None,
+        results: dict[str, Any],
+        metrics: Mapping[str, float] | None = None,
+        also: Callable[[Connection], None] | None = None,
+        **values: Any,
+    ) -> None:
+        """Record the outcome, with any further results and metrics, and end the run, all at once."""
+        run_id, scores, labelled = self.lease.run_id, dict(metrics or {}), []
+        if outcome:
+            results = {"advice": outcome.notes, "temperature": outcome.temperature} | results
+            values = {"best_epoch": outcome.best_epoch} | values
+            for split, scored in outcome.scores.items():
+                scores |= {f"{split}_{name}": value for name, value in scored.metrics.items()}
+                results[split] = {"per_class": scored.per_class, "confusion": scored.confusion}
+                rows = enumerate(outcome.predictions[split])
+                labelled += [
+                    {"run_id": run_id, "split": split, "position": i, **row._asdict()} for i, row in rows
+                ]
 
         def record(connection: Connection) -> None:
-            upsert(
-                connection,
-                tables.metrics,
-                [{"run_id": run_id, "name": k, "value": v} for k, v in metrics.items()],
-            )
-            connection.execute(insert(tables.predictions), labelled)
-            leases.end(connection, run_id, Status.SUCCEEDED, results=results, best_epoch=outcome.best_epoch)
+            self._save_metrics(connection, scores)
+            if labelled:
+                connection.execute(insert(tables.predictions), labelled)
+            if also:
+                also(connection)
+            leases.end(connection, run_id, Status.SUCCEEDED, results=results, **values)
+
+        self.write(record)
+
+    def prune(self, why: str) -> None:
+        """End a trial early, with the validation metrics of its best epoch so far."""
+        run_id, chosen = self.lease.run_id, (self.config or {})["best_metric"]
+
+        def record(connection: Connection) -> None:
+            epochs: dict[int, dict[str, float]] = {}
+            for row in connection.execute(select(tables.epoch_metrics).filter_by(run_id=run_id)):
+                if row.name.startswith("val_"):
+                    epochs.setdefault(row.epoch, {})[row.name.removeprefix("val_")] = row.value
+            best = max(sorted(epochs), key=lambda epoch: merit(epochs[epoch], chosen))
+            self._save_metrics(connection, {f"val_{name}": value for name, value in epochs[best].items()})
+            leases.log(connection, run_id, f"Stopped early: {why}.")
+            leases.end(connection, run_id, Status.PRUNED, best_epoch=best)
 
         self.write(record)
 

@@ -12,11 +12,16 @@ import typer
 from pydantic.fields import FieldInfo
 
 from vision_cli.errors import VisionError
-from vision_cli.spec import Options
+from vision_cli.spec import MODEL, SWEEP, Options, length_of
 
 Command = Callable[..., None]
-_METAVARS = {"data": "PATH", "init": "MODEL", "split": "A/B/C", "rename_class": "OLD=NEW"}
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_METAVARS = {
+    "data": "PATH",
+    "init": "MODEL",
+    "split": "A/B/C",
+    "rename_class": "OLD=NEW",
+    "time_limit": "TIME",
+}
 
 
 def bare_type(field: FieldInfo) -> Any:
@@ -74,7 +79,7 @@ def with_flags(*specs: type[Options], without: Sequence[str] = ()) -> Callable[[
             function(**values)
 
         own = [p for p in inspect.signature(function).parameters.values() if p.kind != p.VAR_KEYWORD]
-        first = sorted(fields, key=lambda name: flag_of(name, fields[name])[0] != "Model")
+        first = sorted(fields, key=lambda name: flag_of(name, fields[name])[0] not in (SWEEP, MODEL))
         parameters = own + [_parameter(name, fields[name]) for name in first]
         command.__dict__["__signature__"] = inspect.Signature(parameters)
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -100,6 +105,8 @@ def apply_set(options: dict[str, Any], items: Sequence[str] | None) -> dict[str,
     for key, text in pairs(items or [], "--set").items():
         table, dot, inner = key.partition(".")
         holder, name = (options.setdefault(table, {}), inner) if dot else (options, key.replace("-", "_"))
+        if key in ("config", "foreground", "progress"):  # The client's own arguments.
+            raise VisionError(f"Unknown option '{key}'.")
         if not isinstance(holder, dict) or name in holder:
             raise VisionError(f"'{key}' is given both by --set and by a flag. Keep one.")
         try:
@@ -110,9 +117,6 @@ def apply_set(options: dict[str, Any], items: Sequence[str] | None) -> dict[str,
 
 
 def age(text: str | None) -> timedelta | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"(\d{1,5}(?:\.\d+)?) ?([smhdw])", text)
-    if not match:
-        raise VisionError(f"'{text}' is not a length of time. Write it as 90s, 30m, 12h, 7d or 2w.")
-    return min(timedelta(**{_UNITS[match[2]]: float(match[1])}), timedelta(days=365 * 100))
+    if text is not None and not text[-1:].isalpha():  # A bare 30 could mean days, and prune deletes.
+        raise VisionError(f"'{text}' needs a unit. Write it as 90s, 30m, 12h, 7d or 2w.")
+    return None if text is None else length_of(text)

@@ -57,19 +57,6 @@ def command(*words: object) -> str:
     return shlex.join(["vision-cli", *map(str, words)])
 
 
-def percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{seconds:.0f} s"
-
-
 def size(count: float) -> str:
     from rich.filesize import decimal
 

@@ -12,7 +12,6 @@ from vision_cli.cli.output import (
     AsJson,
     client,
     one_format,
-    percent,
     print_csv,
     print_json_list,
     print_table,
@@ -21,6 +20,7 @@ from vision_cli.cli.output import (
 )
 from vision_cli.cli.submit import ModelArgument
 from vision_cli.errors import plural
+from vision_cli.reports.formats import percent
 
 if TYPE_CHECKING:
     from vision_cli.inference.predictor import Prediction

@@ -1,8 +1,9 @@
 """`vision-cli runs`: looking at runs."""
 
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -11,9 +12,7 @@ from vision_cli.cli.output import (
     AsCsv,
     AsJson,
     client,
-    duration,
     one_format,
-    percent,
     print_csv,
     print_json,
     print_json_list,
@@ -22,9 +21,9 @@ from vision_cli.cli.output import (
     tell,
 )
 from vision_cli.cli.submit import one_mode, print_config
-from vision_cli.cli.summary import describe, follow, status_of
-from vision_cli.errors import VisionError
-from vision_cli.spec import SplitName
+from vision_cli.cli.summary import describe, follow
+from vision_cli.errors import VisionError, plural
+from vision_cli.reports.formats import duration, percent, shown_metric
 
 if TYPE_CHECKING:
     from vision_cli.store.records import Run
@@ -34,10 +33,6 @@ app = typer.Typer(help="Look at runs, compare them and manage them.", no_args_is
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, an alias or 'latest'.")]
 RunArguments = Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs' ids or aliases.")]
 _PAGE = 50
-
-
-def shown_metric(name: str, value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}" if name.endswith("loss") else percent(value)
 
 
 @app.command("list")
@@ -51,6 +46,12 @@ def list_runs(
         str | None, typer.Option(metavar="AGE", help="Only runs newer than this, as 12h or 7d.")
     ] = None,
     older_than: Annotated[str | None, typer.Option(metavar="AGE", help="Only runs older than this.")] = None,
+    parent: Annotated[
+        int | None, typer.Option(min=1, max=2**31 - 1, help="List this run's folds or trials.")
+    ] = None,
+    children: Annotated[
+        bool, typer.Option("--children", help="List folds and trials among the rest.")
+    ] = False,
     sort: Annotated[
         str | None, typer.Option(metavar="METRIC", help="Best first by a metric, as val_accuracy.")
     ] = None,
@@ -75,6 +76,8 @@ def list_runs(
         user=user,
         since=age(since),
         older_than=age(older_than),
+        parent=parent,
+        children=children,
         sort=sort,
         reverse=reverse,
         limit=_PAGE + 1 if paged else limit or None,
@@ -84,7 +87,7 @@ def list_runs(
     elif as_csv:
         _csv(runs)
     elif not runs:
-        filtered = any((status, plugin, dataset, tag, user, since, older_than))
+        filtered = any((status, plugin, dataset, tag, user, since, older_than, parent))
         tell(
             "No run matches."
             if filtered
@@ -111,14 +114,16 @@ def _table(runs: list["Run"], sort: str | None) -> None:
         note = [
             run.name,
             *(f"@{alias}" for alias in run.aliases),
+            run.children and f"({plural(len(run.children), 'trial' if run.kind == 'sweep' else 'fold')})",
             run.waiting_for and f"waiting: {run.waiting_for}",
         ]
-        scores = [shown_metric(name, run.metrics.get(name)) for name in metrics]
+        values = run.metrics | {"val_accuracy": run.metrics.get("cv_accuracy", run.metrics["val_accuracy"])}
+        scores = [shown_metric(name, values.get(name)) for name in metrics]
         ago = duration((datetime.now(UTC) - run.created_at).total_seconds())
         return [
             run.id,
             run.kind,
-            status_of(run),
+            run.state,
             run.plugin,
             data,
             epochs,
@@ -137,7 +142,7 @@ def _table(runs: list["Run"], sort: str | None) -> None:
 
 
 def _csv(runs: list["Run"]) -> None:
-    from vision_cli.reports.compare import flattened
+    from vision_cli.reports.compare import settings_of
 
     plain = [
         "id",
@@ -157,7 +162,7 @@ def _csv(runs: list["Run"]) -> None:
         {name: values[name] for name in plain}
         | {"tags": " ".join(run.tags)}
         | run.metrics
-        | {f"config.{key}": value for key, value in flattened(run.config).items()}
+        | {f"config.{key}": value for key, value in settings_of(run).items()}
         for run, values in ((run, run.as_dict()) for run in runs)
     ]
     header = [
@@ -196,7 +201,8 @@ def show(
         rows = vision.skipped(run)
         print_json(rows) if as_json else print_table(["Path", "Reason"], [list(row.values()) for row in rows])
     elif as_json:
-        print_json(found.as_dict() | {"history": vision.history(found.id)})
+        board = {"leaderboard": asdict(vision.leaderboard(found.id))} if found.children else {}
+        print_json(found.as_dict() | {"history": vision.history(found.id)} | board)
     else:
         describe(vision, found)
 
@@ -230,7 +236,7 @@ def watch(run: RunArgument, as_json: AsJson = False) -> None:
 @app.command()
 def predictions(
     run: RunArgument,
-    on: Annotated[SplitName | None, typer.Option(help="Only this split.")] = None,
+    on: Annotated[Literal["train", "val", "cv", "test"] | None, typer.Option(help="Only this split.")] = None,
     wrong: Annotated[bool, typer.Option("--wrong", help="Only the mistakes.")] = False,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
@@ -258,8 +264,6 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Show the settings that differ between runs, beside their scores."""
-    from dataclasses import asdict
-
     comparison = client().compare(runs, mean_over)
     if as_json:
         return print_json(asdict(comparison))

@@ -9,13 +9,13 @@ from vision_cli.cli.flags import apply_set, with_flags
 from vision_cli.cli.output import AsJson, client, command, print_json, progress_line, say, tell
 from vision_cli.cli.summary import follow
 from vision_cli.errors import VisionError
-from vision_cli.spec import EvalSpec, Placement, TrainSpec
+from vision_cli.spec import EvalSpec, Placement, SweepOptions, TrainSpec
 
 if TYPE_CHECKING:
     from vision_cli.client import Client
     from vision_cli.store.records import Run
 
-app = typer.Typer(help="Train or evaluate a model.", no_args_is_help=True)
+app = typer.Typer(help="Train a model, evaluate one, or search for the best options.", no_args_is_help=True)
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run's id, an alias, a model file or 'latest'.")
@@ -67,8 +67,6 @@ def train(
     """Train a model. Whatever you leave out is chosen to suit the model and the data."""
     one_mode(detach=detach, foreground=foreground, dry_run=dry_run)
     vision, options = client(), apply_set(options, assignments)
-    for reserved in options.keys() & {"config", "foreground", "progress"}:
-        raise VisionError(f"Unknown option '{reserved}'.")
     if dry_run:
         with progress_line() as progress:
             resolved, about_data = vision.dry_run(config, progress=progress, **options)
@@ -78,6 +76,22 @@ def train(
         queued(
             vision, vision.submit_train(config, foreground=foreground, **options), detach, as_json, foreground
         )
+
+
+@app.command()
+@with_flags(SweepOptions, TrainSpec, Placement, without=["folds"])
+def sweep(
+    config: Config = None,
+    assignments: Set = None,
+    detach: Detach = False,
+    foreground: Foreground = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Search for the best options. Validation picks the winner, and only the winner sees the test set."""
+    one_mode(detach=detach, foreground=foreground)
+    vision, options = client(), apply_set(options, assignments)
+    queued(vision, vision.submit_sweep(config, foreground=foreground, **options), detach, as_json, foreground)
 
 
 @app.command("eval")

@@ -7,17 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from vision_cli.cli.output import (
-    command,
-    duration,
-    percent,
-    print_json,
-    print_table,
-    progress_line,
-    say,
-    tell,
-)
+from vision_cli.cli.output import command, print_json, print_table, progress_line, say, tell
 from vision_cli.errors import plural, some
+from vision_cli.reports.formats import duration, percent, shown_metric
 
 if TYPE_CHECKING:
     from vision_cli.client import Client
@@ -25,10 +17,6 @@ if TYPE_CHECKING:
 
 _MOST_CLASS_ROWS, _MOST_MATRIX_COLUMNS = 30, 15
 _SPARKS = "▁▂▃▄▅▆▇█"
-
-
-def status_of(run: "Run") -> str:
-    return "stalled" if run.stalled else str(run.status)
 
 
 def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = False) -> None:
@@ -47,7 +35,7 @@ def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = F
                     expected and "paused" not in str(run.waiting_for)
                 ):
                     tell(f"Waiting: {(told := run.waiting_for)}.")
-                step = run.progress or {"phase": status_of(run), "done": 0, "total": 0}
+                step = run.progress or {"phase": run.state, "done": 0, "total": 0}
                 progress("stalled" if run.stalled else step["phase"], step["done"], step["total"])
     except KeyboardInterrupt:
         tell(
@@ -62,6 +50,7 @@ def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = F
         raise typer.Exit(1)
     if not as_json:
         say(f"\nRun {run.id} succeeded in {duration(run.seconds)}.")
+        _children(client, run)
         _scores(run)
         _classes(run, always=run.kind == "eval")
         _ending(run)
@@ -71,7 +60,7 @@ def describe(client: "Client", run: "Run") -> None:
     where = run.provenance and f"{run.provenance['device']} on {run.provenance['host']}"
     counts = run.counts and ", ".join(f"{count:,} {name}" for name, count in run.counts.items() if count)
     facts = {
-        "Status": status_of(run) + (f" ({run.waiting_for})" if run.waiting_for else ""),
+        "Status": run.state + (f" ({run.waiting_for})" if run.waiting_for else ""),
         "Name": run.name,
         "Tags": ", ".join(run.tags),
         "Aliases": ", ".join(run.aliases),
@@ -93,11 +82,44 @@ def describe(client: "Client", run: "Run") -> None:
     if run.skipped:
         named = some([f"{item['path']} ({item['reason']})" for item in run.skipped], 3)
         _fields({"Left out": f"{named}. All: {command('runs', 'show', run.id, '--skipped')}"})
+    _children(client, run)
     _scores(run)
     _classes(run, always=True)
     if run.error:
         say(f"\nError: {run.error}")
     _ending(run)
+
+
+def _children(client: "Client", run: "Run") -> None:
+    if not run.children:
+        return
+    board = client.leaderboard(run.id)
+    rows = [
+        [
+            e.run,
+            e.name,
+            e.status,
+            e.epochs,
+            shown_metric(board.metric, e.score),
+            *e.settings.values(),
+            (e.error or "")[:80],
+        ]
+        for e in board.entries
+    ]
+    say()
+    print_table(
+        ["Run", "Name", "Status", "Epochs", board.metric, *board.settings, ""], rows[:_MOST_CLASS_ROWS]
+    )
+    if len(rows) > _MOST_CLASS_ROWS:
+        say(f"and {len(rows) - _MOST_CLASS_ROWS:,} more: {command('runs', 'list', '--parent', run.id)}")
+    say()
+    for setting in board.settings:
+        best = ", ".join(
+            f"{value}: {shown_metric(board.metric, score)}" for value, score in board.best_by(setting)
+        )
+        _fields({f"Best by {setting}": best})
+    if "winner" in run.results:
+        _fields({"Winner": f"run {run.results['winner']}"})
 
 
 def _fields(facts: dict[str, Any]) -> None:
@@ -113,16 +135,8 @@ def _sparkline(values: Sequence[float], width: int = 40) -> str:
     return "".join(_SPARKS[round((value - low) / span * (len(_SPARKS) - 1))] for value in shown)
 
 
-def _scored_splits(run: "Run") -> list[str]:
-    return [
-        split
-        for split in ("train", "val", "cv", "test")
-        if run.metrics.get(f"{split}_accuracy_low") is not None
-    ]
-
-
 def _scores(run: "Run") -> None:
-    for split in _scored_splits(run):
+    for split in run.scored_splits:
         accuracy, low, high, balanced, top5 = (
             run.metrics.get(f"{split}_{name}")
             for name in ("accuracy", "accuracy_low", "accuracy_high", "balanced_accuracy", "top5_accuracy")
@@ -132,14 +146,16 @@ def _scores(run: "Run") -> None:
             f"{percent(accuracy)} (95% interval {percent(low)} to {percent(high)}, {plural(images, 'image')})"
         )
         text += f", balanced {percent(balanced)}" + (f", top-5 {percent(top5)}" if top5 is not None else "")
+        if split == "cv":
+            text += f"; folds {percent(run.metrics['cv_accuracy_mean'])} ± {percent(run.metrics['cv_accuracy_std'])}"
         _fields({f"{'CV' if split == 'cv' else split.capitalize()} accuracy": text})
-    if _scored_splits(run) == ["val"] and run.kind == "train":
+    if run.scored_splits == ["val"] and run.kind != "eval" and run.parent_id is None:
         say("  There is no test set. Validation chose the checkpoint, so its score runs a little high.")
 
 
 def _classes(run: "Run", *, always: bool) -> None:
     """Accuracy hides a neglected class, so after training the table also appears when one is."""
-    for split in _scored_splits(run)[-1:]:
+    for split in run.scored_splits[-1:]:
         rows, matrix = run.results[split]["per_class"], run.results[split]["confusion"]
         sizes = [row["support"] for row in rows if row["support"]]
         if not always and max(sizes) < 10 * min(sizes):

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -12,6 +14,14 @@ from vision_cli.spec import TrainSpec
 # Each image gets this many uniform random numbers per epoch, so that augmenting holds no state.
 DRAWS = 11
 _DX, _DY, _HFLIP, _VFLIP, _ANGLE, _AREA, _ASPECT, _BRIGHTNESS, _CONTRAST, _ERASE_X, _ERASE_Y = range(DRAWS)
+
+
+def epoch_draws(seed: int, epoch: int, rows: NDArray[np.int64], total: int) -> Tensor:
+    """The random numbers for an epoch's rows, out of `total` in the dataset."""
+    draws = np.random.default_rng([seed, epoch, 1]).random((len(rows), DRAWS), np.float32)
+    # Each image is mirrored in every other epoch, so a short run never sees it the same way twice running.
+    draws[:, _HFLIP] = (np.random.default_rng(seed).integers(2, size=total)[rows] + epoch) % 2
+    return torch.from_numpy(draws)
 
 
 class Normalise:
@@ -23,7 +33,16 @@ class Normalise:
         self._scale, self._offset = (1 / (255 * stds)).repeat(size, 1), (-means / stds).repeat(size, 1)
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        return torch.addcmul(self._offset, pixels.float(), self._scale).permute(0, 3, 1, 2)
+        width = pixels.shape[2]
+        return torch.addcmul(self._offset[:width], pixels.float(), self._scale[:width]).permute(0, 3, 1, 2)
+
+
+def shrink(pixels: Tensor, size: int) -> Tensor:
+    if size == pixels.shape[1]:
+        return pixels
+    images = pixels.permute(0, 3, 1, 2)
+    images = images if images.device.type == "cpu" else images.float()  # Only the CPU resizes uint8.
+    return functional.interpolate(images, size, mode="bilinear").permute(0, 2, 3, 1)
 
 
 def augment(pixels: Tensor, draws: Tensor, config: TrainSpec) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vision_cli.data.catalog import NO_SPLIT, Catalog
-from vision_cli.data.split import TEST, TRAIN, VAL, Codes, stratify, units_of
+from vision_cli.data.split import TEST, TRAIN, VAL, Codes, deal_folds, stratify, units_of
 from vision_cli.errors import VisionError, plural, some
 from vision_cli.registry.contracts import DataSummary
 from vision_cli.spec import SPLITS, shares_of
@@ -26,6 +26,10 @@ class Dataset:
 
     def rows(self, split: int) -> Codes:
         return np.flatnonzero(self.splits == split)
+
+    def rows_of(self, ids: list[str]) -> Codes:
+        row_of = {name: row for row, name in enumerate(self.catalog.ids.tolist())}
+        return np.array([row_of[name] for name in ids], np.int64)
 
     @property
     def summary(self) -> DataSummary:
@@ -90,6 +94,30 @@ def split_catalog(catalog: Catalog, split: str | None, seen: NDArray[np.uint64])
     targets = catalog.targets(classes)
     notes = [*catalog.notes, note, *_warnings(catalog, classes, targets, splits)]
     return Dataset(replace(catalog, notes=notes), classes, targets, splits)
+
+
+def for_folds(dataset: Dataset, count: int, fold: int | None, seen: NDArray[np.uint64]) -> Dataset:
+    """Pool train and val. Then hold one fold out in place of both val and test, or none, for the refit."""
+    catalog, pooled = dataset.catalog, dataset.splits != TEST
+    units = units_of(catalog.digests, catalog.groups)
+    free = pooled & ~np.isin(units, units[np.isin(catalog.digests, seen)])
+    if (available := len(np.unique(units[free]))) < count:
+        raise VisionError(
+            f"{count} folds need as many different images or groups, and there are {available}."
+        )
+    if fold is None:
+        note = f"Train and val are pooled, and divided into {count} folds."
+        return replace(
+            dataset,
+            catalog=replace(catalog, notes=[*catalog.notes, note]),
+            splits=np.where(pooled, TRAIN, TEST),
+        )
+    splits = np.full(len(pooled), TRAIN)
+    splits[np.flatnonzero(free)[deal_folds(units[free], dataset.targets[free], count) == fold - 1]] = VAL
+    catalog = replace(
+        catalog.select(pooled), notes=[f"Fold {fold} of {count} is held out, and the last epoch is kept."]
+    )
+    return Dataset(catalog, dataset.classes, dataset.targets[pooled], splits[pooled])
 
 
 def _need_two_classes(classes: list[str]) -> None:

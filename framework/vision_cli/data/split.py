@@ -69,6 +69,20 @@ def stratify(
     return splits
 
 
+def deal_folds(units: NDArray[np.uint64], labels: Codes, count: int) -> Codes:
+    """Each sample's fold, with units kept whole and every class spread as evenly as they allow."""
+    folds, have = np.full(len(units), -1), np.zeros((labels.max() + 1, count), np.int64)
+    order = np.argsort(units, kind="stable")
+    _, starts, sizes = np.unique(units[order], return_index=True, return_counts=True)
+    for unit in np.argsort(-sizes, kind="stable"):
+        rows = order[starts[unit] : starts[unit] + sizes[unit]]
+        # The fold with the fewest of this unit's classes, and among those the smallest.
+        fold = np.lexsort((have.sum(0), have[labels[rows]].sum(0)))[0]
+        folds[rows] = fold
+        np.add.at(have[:, fold], labels[rows], 1)
+    return folds
+
+
 def _wanted(sizes: Codes, shares: tuple[float, float, float]) -> Codes:
     """Images per class and side. A small class goes first to train, then to val, then to test."""
     val = np.minimum(np.maximum(np.rint(sizes * shares[VAL]), 1), np.maximum(sizes - 1, 0))

@@ -66,7 +66,7 @@ class Saver:
         files = {"last": self._model_file(current, self._network.probe().flatten().tolist(), 1.0)}
         if keep:
             files[f"epoch-{state.epoch}"] = files["last"]
-        if state.best_epoch != self._saved_best:
+        if final or state.best_epoch != self._saved_best:
             files["best"] = self._model_file(state.best_weights, state.best_probe, state.temperature)
         if not final:
             buffer, parts = io.BytesIO(), [part.state_dict() for part in self.parts]

@@ -16,13 +16,12 @@ from vision_cli.data.parallel import Progress
 from vision_cli.data.pixels import PixelStore, load_pixels
 from vision_cli.data.split import TEST, TRAIN, VAL
 from vision_cli.engine.events import Outcome
-from vision_cli.engine.scoring import Runner, label
+from vision_cli.engine.scoring import Runner, outcome_of
 from vision_cli.engine.team import ALONE
 from vision_cli.errors import VisionError, plural, some
 from vision_cli.inference.model_file import ModelInfo, read_info, read_trained_on
 from vision_cli.inference.weights import load_network
 from vision_cli.spec import SPLITS, DataSpec, EvalSpec
-from vision_cli.tasks.metrics import score
 
 
 def select_images(
@@ -117,7 +116,4 @@ def evaluate(
     network = load_network(model, device)
     rows, split = np.arange(len(dataset.targets)), SPLITS[dataset.splits[0]]
     logits = Runner(network, Feeder(pixels, device), ALONE, progress).logits(rows, "scoring")
-    return Outcome(
-        {split: score(logits.numpy(), dataset.targets, dataset.classes)},
-        {split: label(logits, dataset, rows, network.info.temperature)},
-    )
+    return outcome_of(dataset, {split: (rows, logits)}, network.info.temperature)

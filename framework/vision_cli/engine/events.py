@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vision_cli.tasks.metrics import Scores
 
 
@@ -29,10 +32,12 @@ class Labelled(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    """Scores and per-image predictions, by split."""
+    """Scores, logits and per-image predictions, by split."""
 
     scores: dict[str, Scores]
+    logits: dict[str, NDArray[np.float32]]
     predictions: dict[str, list[Labelled]]
+    temperature: float
     best_epoch: int | None = None
     notes: list[str] = field(default_factory=list)
 

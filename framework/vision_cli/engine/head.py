@@ -39,6 +39,9 @@ def solvable_head(network: Network, head: str | None) -> nn.Linear | None:
 
 
 def features_of(runner: Runner, head: nn.Linear, rows: Indices, dtype: torch.dtype) -> Tensor:
+    if runner.frozen is not None:
+        return runner.frozen[1][rows]
+
     def compute(mine: Indices) -> Tensor:
         seen = [torch.empty(0, head.in_features)]
         with head.register_forward_pre_hook(lambda _layer, inputs: seen.append(inputs[0].float().cpu())):

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vision_cli.data.augment import DRAWS, augment
+from vision_cli.data.augment import augment, epoch_draws, shrink
 from vision_cli.data.batches import batch_edges, epoch_order
 from vision_cli.data.split import TRAIN, VAL
 from vision_cli.engine.checkpoints import Saver, State
 from vision_cli.engine.events import Listener, Stopped
 from vision_cli.engine.optimizers import make_optimizers
 from vision_cli.engine.plan import Plan
-from vision_cli.engine.schedules import rate_factor
+from vision_cli.engine.schedules import rate_factor, size_at
 from vision_cli.engine.scoring import Runner
 from vision_cli.errors import VisionError
 from vision_cli.inference.devices import autocast
@@ -26,6 +26,7 @@ from vision_cli.tasks.metrics import merit, score
 
 _EPOCH, _WINDOW = 0, 1
 _STEP_LOSSES = 300
+_PER_EPOCH = ("loss", "accuracy", "balanced_accuracy", "macro_f1")
 
 
 def seed_everything(*keys: int, device: torch.device) -> None:
@@ -77,7 +78,7 @@ class Loop:
                 metrics = self.validate(state.epoch + 1)
                 state.epoch += 1
                 state.sums[_EPOCH] = 0
-                state.val_losses.append(metrics["val_loss"])
+                state.val_losses += [metrics["val_loss"]] if metrics else []
                 trained = {"train_loss": loss / images, "train_accuracy": correct / images, "lr": rate}
                 self.listener.epoch(state.epoch, trained | metrics)
                 keep = bool(config.keep_every and state.epoch % config.keep_every == 0)
@@ -97,7 +98,7 @@ class Loop:
         config, state, device = self.config, self.state, self.network.device
         chance = np.random.default_rng([config.seed, state.epoch])
         order = epoch_order(self.dataset.rows(TRAIN), self.dataset.targets, config.balance, chance)
-        draws = torch.from_numpy(chance.random((len(order), DRAWS), np.float32)).to(device)
+        draws = epoch_draws(config.seed, state.epoch, order, len(self.dataset.targets)).to(device)
         targets = torch.from_numpy(self.dataset.targets[order]).to(device)
         spans = [slice(a + self.team.rank, b, self.team.size) for a, b in pairwise(self.edges.tolist())]
         # A resumed run may have done part of this epoch.
@@ -113,6 +114,7 @@ class Loop:
             sums = torch.zeros(3, device=device)
             for index in range(start, end):
                 pixels = augment(next(batches), draws[spans[index]], config)
+                pixels = shrink(pixels, size_at(config, state.step, self.total_steps))
                 with nullcontext() if index == end - 1 else self.team.no_sync(self.module):
                     sums += self._backward(pixels, targets[spans[index]], images)
             self._update()
@@ -164,19 +166,21 @@ class Loop:
         )
 
     def validate(self, epoch: int) -> dict[str, float]:
-        """Score the weights as they are, in fp32, and keep them if they are the best so far."""
+        """Score the weights as they are, in fp32, and keep them if they are the best so far.
+
+        With folds the newest are always kept, because a fold must not choose the model that it scores.
+        """
         state, rows = self.state, self.dataset.rows(VAL)
-        logits = self.runner.logits(rows, "validating")
-        if not logits.isfinite().all():
+        logits, probe = self.runner.logits(rows, "validating"), self.network.probe()
+        if not (logits.isfinite().all() and probe.isfinite().all()):
             raise self._diverged()
-        metrics = score(logits.numpy(), self.dataset.targets[rows], self.dataset.classes).metrics
-        worth = merit(metrics, self.config.best_metric)
-        if state.best_epoch is None or worth > state.best_merit:
+        metrics = (
+            score(logits.numpy(), self.dataset.targets[rows], self.dataset.classes).metrics
+            if len(rows)
+            else {}
+        )
+        worth = (0.0, 0.0) if self.config.folds else merit(metrics, self.config.best_metric)
+        if self.config.folds or state.best_epoch is None or worth > state.best_merit:
             state.best_epoch, state.best_merit, state.best_logits = epoch, worth, logits
-            state.best_weights, state.best_probe = (
-                snapshot(self.network),
-                self.network.probe().flatten().tolist(),
-            )
-        return {
-            f"val_{name}": metrics[name] for name in ("loss", "accuracy", "balanced_accuracy", "macro_f1")
-        }
+            state.best_weights, state.best_probe = snapshot(self.network), probe.flatten().tolist()
+        return {f"val_{name}": value for name, value in metrics.items() if name in _PER_EPOCH}

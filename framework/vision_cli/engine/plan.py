@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from vision_cli.data.cache import Cache
 from vision_cli.data.catalog import Catalog, refuse_unreadable, scan
-from vision_cli.data.dataset import Dataset, split_catalog
+from vision_cli.data.dataset import Dataset, for_folds, split_catalog
 from vision_cli.data.decode import DecodeRule
 from vision_cli.data.index import look_up
 from vision_cli.data.parallel import Progress
@@ -71,6 +71,8 @@ def _decide(request: TrainSpec, catalog: Catalog, start: Start | None) -> tuple[
             f"--init holds a '{info.plugin}' model, not '{request.plugin}'. Leave --plugin out."
         )
     dataset = split_catalog(catalog, request.split, _seen(start))
+    if request.folds:
+        dataset = for_folds(dataset, request.folds, request.fold, _seen(start))
     plugin = discovery.load("model", request.plugin)
     request = request.model_copy(update={"dataset": catalog.plugin.name, "dataset_options": catalog.options})
     return resolve(request, plugin, dataset.summary, catalog.plugin, info), dataset

@@ -27,6 +27,19 @@ def rate_factor(config: TrainSpec, step: int, steps_per_epoch: int, val_losses: 
             return 1.0
 
 
+def size_at(config: TrainSpec, step: int, total: int) -> int:
+    """The side that a step trains at. Early steps learn coarse things, which small images show as well."""
+    import os
+
+    gone = step / total
+    sizes = [float(x) for x in os.environ.get("SIZES", "0.75").split(",")]
+    return (
+        round(config.img_size * sizes[int(gone / config.progressive * len(sizes))])
+        if gone < config.progressive
+        else config.img_size
+    )
+
+
 def _half_cosine(gone: float) -> float:
     return (1 + math.cos(math.pi * gone)) / 2
 

@@ -1,25 +1,70 @@
 """One training run from its plan: build the network, solve its head, loop, then score the best weights."""
 
+from dataclasses import dataclass, replace
+
 import torch
+from torch import Tensor, nn
 
 from vision_cli.data.batches import Feeder
+from vision_cli.data.pixels import Indices
 from vision_cli.data.split import TEST, TRAIN, VAL
 from vision_cli.engine.checkpoints import Saver
 from vision_cli.engine.events import Listener, Outcome
 from vision_cli.engine.head import features_of, find_head, solvable_head, solve_head
 from vision_cli.engine.loop import Loop, seed_everything
 from vision_cli.engine.plan import Plan
-from vision_cli.engine.scoring import Runner, label
+from vision_cli.engine.scoring import Runner, outcome_of
 from vision_cli.engine.start import load_start
 from vision_cli.engine.team import ALONE, Team
 from vision_cli.errors import VisionError
 from vision_cli.inference.devices import fast_dtype
 from vision_cli.inference.network import Network, build_module
-from vision_cli.spec import SPLITS
+from vision_cli.tasks.calibration import fit_temperature
 from vision_cli.tasks.classification import count_correct, refuse_probabilities
-from vision_cli.tasks.metrics import score
 
 _FEW_PHOTOS = 5000
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a run takes from being a fold, a refit or a trial."""
+
+    scores_test: bool = True
+    # The head's input for each sample id, computed once for all the folds of a frozen network.
+    features: tuple[list[str], Tensor] | None = None
+    # Each held-out id and its logits, from the fold that did not train on it.
+    out_of_fold: tuple[list[str], Tensor] | None = None
+
+
+def _network(plan: Plan, device: torch.device, fresh: bool) -> tuple[Network, str | None, bool]:
+    """The network, its head's name, and whether --init supplied that head."""
+    seed_everything(plan.config.seed, device=device)
+    module = build_module(plan.plugin, plan.info, restoring=not fresh or plan.start is not None)
+    network = Network(module, plan.info, device)
+    refuse_probabilities(network.probe())
+    head = find_head(module, plan.plugin, len(plan.dataset.classes))
+    return (
+        network,
+        head,
+        bool(plan.start and fresh and load_start(module, plan.start, head, plan.dataset.classes)),
+    )
+
+
+def _frozen_head(network: Network, head: str | None) -> nn.Linear:
+    if (layer := solvable_head(network, head)) is None:
+        raise VisionError("--freeze needs a model that ends in one nn.Linear layer, and this one does not.")
+    return layer
+
+
+def frozen_features(plan: Plan, device: torch.device, listener: Listener) -> tuple[list[str], Tensor]:
+    """The head's input for every training image, in fp32 because scores will come from it."""
+    (network, head, _), rows = _network(plan, device, fresh=True), plan.dataset.rows(TRAIN)
+    runner = Runner(
+        network, Feeder(plan.pixels, device), ALONE, listener.progress, 4 * plan.config.batch_size
+    )
+    return plan.dataset.catalog.ids[rows].tolist(), features_of(
+        runner, _frozen_head(network, head), rows, torch.float32
+    )
 
 
 def train(
@@ -28,6 +73,7 @@ def train(
     listener: Listener,
     *,
     team: Team = ALONE,
+    family: Family = Family(),  # noqa: B008
     resume: bytes | None = None,
     checkpoint_seconds: float = 60,
 ) -> Outcome:
@@ -35,15 +81,20 @@ def train(
     if team.size > 1 and min(config.batch_size, len(dataset.rows(TRAIN))) < 2 * team.size:
         raise VisionError(f"{team.size} GPUs need batches of {2 * team.size} images or more. Use fewer GPUs.")
     listener.progress("building the model", 0, 0)
-    seed_everything(config.seed, device=device)
-    module = build_module(plan.plugin, plan.info, restoring=resume is not None or plan.start is not None)
-    network = Network(module, plan.info, device)
-    refuse_probabilities(network.probe())
-    head = find_head(module, plan.plugin, len(dataset.classes))
-    has_head = bool(plan.start and resume is None and load_start(module, plan.start, head, dataset.classes))
-
+    network, head, has_head = _network(plan, device, fresh=resume is None)
     dtype = fast_dtype(device) if config.precision == "auto" else torch.float32
-    runner = Runner(network, Feeder(plan.pixels, device), team, listener.progress, 4 * config.batch_size)
+    runner = whole = Runner(
+        network, Feeder(plan.pixels, device), team, listener.progress, 4 * config.batch_size
+    )
+    if config.freeze:
+        layer = _frozen_head(network, head)
+        if family.features:
+            ids, features = family.features
+            by_row = features.new_zeros(len(dataset.targets), features.shape[1])
+            runner = replace(
+                whole, frozen=(layer, by_row.index_copy_(0, torch.from_numpy(dataset.rows_of(ids)), features))
+            )
+
     saver = Saver(plan, network, listener, checkpoint_seconds, writes=team.rank == 0)
     loop = Loop(plan, runner, head, dtype, saver, listener)
     if resume is not None:
@@ -52,27 +103,25 @@ def train(
     elif config.finetune:
         _solve_head_first(loop, head, has_head)
     loop.run()
-    saver.save(final=True)
 
     state = saver.state
-    module.load_state_dict(state.best_weights)
-    logits = {VAL: state.best_logits}
-    if len(dataset.rows(TEST)):
-        logits[TEST] = runner.logits(dataset.rows(TEST), "testing")
-    scores, predictions = {}, {}
-    for split, values in logits.items():
-        rows = dataset.rows(split)
-        scores[SPLITS[split]] = score(values.numpy(), dataset.targets[rows], dataset.classes)
-        predictions[SPLITS[split]] = label(values, dataset, rows, state.temperature)
-    return Outcome(scores, predictions, state.best_epoch, _advice(plan, state.best_logits))
+    split, rows, logits = "val", dataset.rows(VAL), state.best_logits
+    if family.out_of_fold:
+        split, rows, logits = "cv", dataset.rows_of(family.out_of_fold[0]), family.out_of_fold[1]
+    state.temperature = fit_temperature(logits.numpy(), dataset.targets[rows])
+    saver.save(final=True)
+    outputs = {split: (rows, logits)}
+    if family.scores_test and len(dataset.rows(TEST)):
+        network.module.load_state_dict(state.best_weights)
+        outputs["test"] = dataset.rows(TEST), whole.logits(dataset.rows(TEST), "testing")
+    outcome = outcome_of(dataset, outputs, state.temperature)
+    return replace(outcome, best_epoch=state.best_epoch, notes=_advice(plan, rows, logits))
 
 
 def _solve_head_first(loop: Loop, head: str | None, has_head: bool) -> None:
     """The result is epoch 0, which tuning must beat on validation to become the best checkpoint."""
     layer = solvable_head(loop.network, head)
-    if layer is None and loop.config.freeze:
-        raise VisionError("--freeze needs a model that ends in one nn.Linear layer, and this one does not.")
-    reported = loop.validate(0) if has_head else None
+    reported = loop.validate(0) if has_head and not loop.config.folds else None
     if layer is None:
         loop.listener.note("The model does not end in one linear layer, so its head is not solved first.")
     else:
@@ -94,10 +143,10 @@ def _solve_head_first(loop: Loop, head: str | None, has_head: bool) -> None:
         loop.saver.save()
 
 
-def _advice(plan: Plan, val_logits: torch.Tensor) -> list[str]:
+def _advice(plan: Plan, rows: Indices, logits: Tensor) -> list[str]:
     notes, data = [], plan.dataset.summary
-    answers = val_logits.argmax(1).unique()
-    if len(answers) == 1 and len(set(plan.dataset.targets[plan.dataset.rows(VAL)])) > 1:
+    answers = logits.argmax(1).unique()
+    if len(answers) == 1 and len(set(plan.dataset.targets[rows])) > 1:
         notes.append(
             f"The model names '{plan.dataset.classes[int(answers)]}' for every validation image, so it has "
             "learnt nothing. Try --balance, more --epochs or another --lr."

@@ -11,7 +11,7 @@ from vision_cli.errors import redact
 from vision_cli.jobs.slots import Slot
 from vision_cli.settings import Settings
 from vision_cli.store.database import Database
-from vision_cli.store.records import Status
+from vision_cli.store.records import ACTIVE, Status
 from vision_cli.store.tables import logs, runs
 
 FOREGROUND = "foreground:"  # Starts the name of a queue that only one terminal's own worker serves.
@@ -104,7 +104,31 @@ def end(connection: Connection, run_id: int, status: Status, error: str | None =
     """Finish a run whose row this transaction has locked."""
     values |= {"status": status, "error": error and redact(error), "finished_at": datetime.now(UTC)}
     ended = update(runs).where(runs.c.id == run_id).values(progress=None, cancel_requested=False, **values)
-    connection.execute(ended)
+    parent = connection.scalar(ended.returning(runs.c.parent_id))
+    if parent is not None:
+        # Locked before it is read: a parent that is about to wait either sees this end or is seen waiting.
+        state = connection.scalar(
+            select(runs.c.status).where(runs.c.id == parent).with_for_update(key_share=True)
+        )
+        if state == Status.WAITING:
+            connection.execute(update(runs).where(runs.c.id == parent).values(status=Status.QUEUED))
+    elif status != Status.SUCCEEDED:
+        for child in connection.execute(
+            select(runs.c.id).where(runs.c.parent_id == run_id, runs.c.status.in_(ACTIVE))
+        ).all():
+            stop(connection, child.id, force=False)
+
+
+def stop(connection: Connection, run_id: int, *, force: bool) -> None:
+    """Cancel a run. A running job is asked to checkpoint first, unless `force` fences it out at once."""
+    row = connection.execute(
+        select(runs.c.status, runs.c.parent_id).where(runs.c.id == run_id).with_for_update(key_share=True)
+    ).one()
+    if row.status == Status.RUNNING and not force:
+        connection.execute(update(runs).where(runs.c.id == run_id).values(cancel_requested=True))
+    elif row.status in ACTIVE:
+        log(connection, run_id, f"Cancelled. To continue: `vision-cli runs resume {row.parent_id or run_id}`")
+        end(connection, run_id, Status.CANCELLED)
 
 
 def give_back(connection: Connection, lease: Lease, why: str, settings: Settings, *, strike: bool) -> None:
@@ -112,8 +136,7 @@ def give_back(connection: Connection, lease: Lease, why: str, settings: Settings
     row = look(connection, lease, lock=True)
     strikes, again = row.strikes + strike, f"`vision-cli runs resume {row.id}`"
     if row.cancel_requested or (row.queue.startswith(FOREGROUND) and not strike):
-        log(connection, row.id, f"Cancelled. To continue: {again}")
-        end(connection, row.id, Status.CANCELLED)
+        stop(connection, row.id, force=True)
     elif strikes >= settings.max_attempts or row.queue.startswith(FOREGROUND):
         log(connection, row.id, f"Attempt {lease.attempt} ended: {why}.")
         error = f"Gave up after attempt {lease.attempt}: {why}. See `vision-cli runs logs {row.id}`; {again} retries."

@@ -1,6 +1,7 @@
 """What users do to runs after submitting them: cancel, resume, name, prune and delete."""
 
 import re
+import time
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -9,7 +10,7 @@ from sqlalchemy import Connection, Row, delete, or_, select, update
 
 from vision_cli.errors import VisionError
 from vision_cli.jobs import local
-from vision_cli.jobs.leases import FOREGROUND, end, log
+from vision_cli.jobs.leases import FOREGROUND, log, stop
 from vision_cli.jobs.references import LATEST, model_of
 from vision_cli.settings import Settings
 from vision_cli.store.database import upsert
@@ -18,6 +19,7 @@ from vision_cli.store.records import ACTIVE, Status
 from vision_cli.store.tables import aliases, checkpoints, runs
 
 RESUME_KINDS = ("resume", "resume-previous")
+FEATURES, LOGITS = "features", "logits"  # What a parent hands to its folds, and what they hand back.
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,13 @@ def _family(store: Store, connection: Connection, run_id: int) -> list[Row[Any]]
 
 
 def cancel(store: Store, run_id: int, *, force: bool) -> None:
-    """A running job is asked to checkpoint and stop. `force` ends it in the database, which fences it out."""
-    with store.database.write() as connection:
+    def stop_all(connection: Connection) -> None:
         for row in reversed(_family(store, connection, run_id)):
-            if row.status == Status.RUNNING and not force:
-                connection.execute(update(runs).where(runs.c.id == row.id).values(cancel_requested=True))
-            elif row.status in ACTIVE:
-                log(connection, row.id, f"Cancelled. To continue: `vision-cli runs resume {run_id}`")
-                end(connection, row.id, Status.CANCELLED)
+            stop(connection, row.id, force=force)
+
+    # Tried again for a moment, since it can deadlock with a parent that is failing.
+    deadline = time.monotonic() + 3
+    store.database.persist(stop_all, lambda: time.monotonic() > deadline)
 
 
 def resume(store: Store, settings: Settings, run_id: int) -> None:
@@ -153,7 +154,7 @@ def _drop_unnamed(store: Store, run_id: int, kinds: Any, *, dry_run: bool = Fals
 
 def tidy(store: Store, run_id: int) -> None:
     """After success, the resume state and the leftovers of earlier attempts have no use."""
-    _drop_unnamed(store, run_id, checkpoints.c.kind.in_(RESUME_KINDS))
+    _drop_unnamed(store, run_id, checkpoints.c.kind.in_([*RESUME_KINDS, FEATURES]))
 
 
 def prune(store: Store, older_than: timedelta, dry_run: bool) -> list[Freed]:

@@ -16,7 +16,17 @@ from vision_cli.jobs.workers import live_workers
 from vision_cli.registry import discovery
 from vision_cli.registry.contracts import Kind
 from vision_cli.settings import Settings
-from vision_cli.spec import DataSpec, EvalSpec, Placement, TrainSpec, absolute_data, validate
+from vision_cli.spec import (
+    DataSpec,
+    EvalSpec,
+    Placement,
+    TrainSpec,
+    absolute_data,
+    choices_of,
+    divide_sweep,
+    flattened,
+    validate,
+)
 from vision_cli.store.queries import Store
 from vision_cli.store.records import Status
 from vision_cli.store.tables import runs, tags
@@ -47,6 +57,22 @@ class Submission:
         if not spec.data and not spec.dataset:
             changes["dataset"] = discovery.DEMO_DATASET
         return validate(TrainSpec, spec.given() | changes)
+
+    def sweep(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        from vision_cli.jobs.search import check_space
+
+        options, base = divide_sweep(values)
+        searched = flattened(options.search)
+        plugins = [str(name) for name in choices_of(searched.get("plugin", base.get("plugin", "")))]
+        # Options of the model are checked with the space, against each plugin that may get them.
+        spec = self.train(base | {"plugin": plugins[0], "model": {}})
+        spec = validate(TrainSpec, spec.given() | {"model": base.get("model", {})})
+        here = {
+            name: self.check_name("model", name)
+            for name in (plugins if "plugin" in searched else [spec.plugin])
+        }
+        common = {key: value for key, value in spec.given().items() if key != "plugin" or key not in searched}
+        return common | check_space(options, spec, here).given()
 
     def evaluation(self, values: Mapping[str, Any]) -> tuple[EvalSpec, str]:
         """The request, and the plugin that its model needs."""
@@ -105,7 +131,7 @@ class Submission:
         return name, plugin
 
     def insert(
-        self, kind: str, spec: DataSpec, plugin: str | None, place: Placement, foreground: bool
+        self, kind: str, request: dict[str, Any], plugin: str | None, place: Placement, foreground: bool
     ) -> int:
         if place.gpus > 1 and place.device == "mps":
             raise VisionError("--gpus needs CUDA devices. Remove it, or remove --device mps.")
@@ -121,10 +147,10 @@ class Submission:
             "kind": kind,
             "name": place.name,
             "user": references.current_user(),
-            "request": spec.given(),
+            "request": request,
         }
         values |= {"queue": queue, "priority": place.priority, "device": device, "gpus": place.gpus}
-        values |= {"plugin": plugin, "dataset": spec.dataset}
+        values |= {"plugin": plugin, "dataset": request.get("dataset")}
         if foreground or (self.settings.embedded and not self.only_on_workers):
             values |= local.describe_submitter(local.local_slots(device, place.gpus, queue))
         with self.store.database.write() as connection:

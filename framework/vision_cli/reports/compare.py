@@ -2,11 +2,12 @@
 
 import json
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vision_cli.errors import VisionError, did_you_mean
+from vision_cli.spec import flattened
 from vision_cli.store.records import Run, Status
 
 _COMPARED = ("accuracy", "balanced_accuracy", "top5_accuracy", "macro_f1", "loss")
@@ -29,20 +30,15 @@ class Comparison:
     warnings: list[str]
 
 
-def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables as dotted keys, and lists as text."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, dict):
-            flat |= {f"{key}.{inner}": item for inner, item in flattened(value).items()}
-        elif value != []:
-            flat[key] = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
-    return flat
+def settings_of(run: Run) -> dict[str, Any]:
+    """The config with one plain value per key."""
+    flat = flattened(run.config).items()
+    return {k: json.dumps(v, ensure_ascii=False) if isinstance(v, list) else v for k, v in flat if v != []}
 
 
 def compare(runs: Sequence[Run], mean_over: str | None = None) -> Comparison:
     runs = list({run.id: run for run in runs}.values())
-    settings = {run.id: flattened(run.config) for run in runs}
+    settings = {run.id: settings_of(run) for run in runs}
     keys = list(dict.fromkeys(key for values in settings.values() for key in values))
     if mean_over is not None and mean_over not in keys:
         raise VisionError(f"These runs have no setting '{mean_over}'.{did_you_mean(mean_over, keys)}")

@@ -19,8 +19,10 @@ from sqlalchemy import (
     event,
     exc,
     inspect,
+    literal_column,
+    make_url,
+    text,
 )
-from sqlalchemy import literal_column, make_url, text
 
 from vision_cli.errors import VisionError, redact
 from vision_cli.settings import Settings

@@ -68,6 +68,16 @@ class Run:
         return self.status not in ACTIVE
 
     @property
+    def state(self) -> str:
+        """The status as it is shown: a running run whose worker is gone is stalled."""
+        return "stalled" if self.stalled else str(self.status)
+
+    @property
+    def scored_splits(self) -> list[str]:
+        """The splits with full results, the one that says most last."""
+        return [split for split in ("train", "val", "cv", "test") if split in self.results]
+
+    @property
     def checkpoint(self) -> str | None:
         """Where the best model file is."""
         return self.checkpoints.get("best")

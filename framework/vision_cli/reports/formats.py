@@ -1,0 +1,18 @@
+"""Numbers as the terminal and the pages show them."""
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def shown_metric(name: str, value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}" if name.endswith("loss") else percent(value)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} s"

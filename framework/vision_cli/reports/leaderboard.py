@@ -1,0 +1,83 @@
+"""A parent's children as a table: a sweep's trials, best first, or a cross-validation's folds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vision_cli.spec import flattened
+from vision_cli.store.records import Run, Status
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The score of a pruned trial is its best before it stopped."""
+
+    run: int
+    name: str | None
+    status: str
+    epochs: int | None
+    score: float | None
+    settings: dict[str, Any]
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Leaderboard:
+    metric: str
+    settings: list[str]
+    entries: list[Entry]
+
+    def against(self, setting: str) -> list[tuple[Any, float, bool]]:
+        """Each scored trial's value of a setting, its score, and whether it ran in full."""
+        return [
+            (entry.settings[setting], entry.score, entry.status == Status.SUCCEEDED)
+            for entry in self.entries
+            if entry.score is not None and entry.settings[setting] is not None
+        ]
+
+    def best_by(self, setting: str, most: int = 6) -> list[tuple[str, float]]:
+        """The best score for each value of a setting, or for each stretch of it where it has many."""
+        best = min if self.metric.endswith("loss") else max
+        points = self.against(setting)
+        numeric = all(isinstance(value, int | float) for value, _, _ in points)
+        points.sort(key=lambda point: point[0] if numeric else str(point[0]))
+        values = list(dict.fromkeys(str(value) for value, _, _ in points))
+        step = -(-len(values) // most) if numeric and values else 1
+        stretches = [values[start : start + step] for start in range(0, len(values), step)]
+        return [
+            (
+                " to ".join(dict.fromkeys((part[0], part[-1]))),
+                best(s for value, s, _ in points if str(value) in part),
+            )
+            for part in stretches
+        ]
+
+
+def leaderboard(parent: Run, children: Sequence[Run]) -> Leaderboard:
+    chosen = parent.config.get("best_metric", "balanced_accuracy") if parent.kind == "sweep" else "accuracy"
+    metric, searched = f"val_{chosen}", list(flattened(parent.config.get("search", {})))
+    sign = 1 if chosen == "loss" else -1
+
+    def rank(run: Run) -> tuple[Any, ...]:
+        score = run.metrics.get(metric)
+        place = (
+            run.status != Status.SUCCEEDED,
+            score is None,
+            sign * round(score or 0, 12),
+            run.metrics["val_loss"] or 0,
+        )
+        return (*place, run.id) if parent.kind == "sweep" else (run.id,)
+
+    entries = [
+        Entry(
+            run.id,
+            run.name,
+            run.state,
+            run.epoch,
+            run.metrics.get(metric),
+            {key: flattened(run.config).get(key) for key in searched},
+            run.error,
+        )
+        for run in sorted(children, key=rank)
+    ]
+    return Leaderboard(metric, searched, entries)

@@ -1,0 +1,32 @@
+"""An evaluation's attempt."""
+
+import time
+
+from vision_cli.data import manifest
+from vision_cli.data.cache import Cache
+from vision_cli.engine.evaluate import evaluate, select_images
+from vision_cli.engine.events import Outcome
+from vision_cli.jobs.references import stored_model
+from vision_cli.spec import EvalSpec, data_spec_of, validate
+from vision_workers.attempt import Attempt, patiently
+
+
+def run_evaluation(attempt: Attempt) -> None:
+    outcome = score_model(attempt, validate(EvalSpec, attempt.run.request), describe=True)
+    attempt.recorder.succeed(outcome, {"timings": {"scoring": time.monotonic() - attempt.started}})
+
+
+def score_model(attempt: Attempt, spec: EvalSpec, *, describe: bool) -> Outcome:
+    recorder = attempt.recorder
+    model, trained_by = patiently(lambda: stored_model(attempt.store, spec.model))
+    pinned, own_data = [], None
+    if trained_by:
+        own_data = data_spec_of(trained_by.config)
+        pinned = manifest.loads(attempt.store.artifacts.read(attempt.row(trained_by.id).manifest))
+    dataset, pixels = select_images(spec, model, pinned, own_data, Cache(attempt.settings), recorder.progress)
+    if describe:
+        source = spec if spec.data or spec.dataset or own_data is None else own_data
+        config = spec.given() | ({"data": source.data} if source.data else {})
+        config |= {"dataset": dataset.catalog.plugin.name, "dataset_options": dataset.catalog.options}
+        recorder.describe(dataset, config, manifest.dumps(dataset), provenance=attempt.provenance())
+    return evaluate(model, dataset, pixels, attempt.device, recorder.progress)

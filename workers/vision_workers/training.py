@@ -1,0 +1,85 @@
+"""A training run's attempt: pin it or check it, then train."""
+
+import time
+
+from vision_cli.data import manifest
+from vision_cli.data.cache import Cache
+from vision_cli.engine.plan import Plan, make_plan
+from vision_cli.engine.train import Family, train
+from vision_cli.errors import VisionError, plural
+from vision_cli.inference.devices import describe_device
+from vision_cli.jobs.references import stored_model
+from vision_cli.registry import discovery
+from vision_cli.spec import TrainSpec, validate
+from vision_cli.store.database import upsert
+from vision_cli.store.tables import sources
+from vision_workers import folds
+from vision_workers.attempt import Attempt, patiently
+
+
+def run_training(attempt: Attempt) -> None:
+    run, recorder = attempt.run, attempt.recorder
+    request = validate(TrainSpec, run.config or run.request)
+    refit = request.folds is not None and request.fold is None
+    if refit and folds.still_waiting(attempt):
+        return
+    init = patiently(lambda: stored_model(attempt.store, str(request.init))[0]) if request.init else None
+    plan = make_plan(request, init, Cache(attempt.settings), recorder.progress)
+    recorder.config = plan.config.given()
+    if run.config is None:
+        _pin(attempt, plan)
+    else:
+        _refuse_changes(attempt, plan)
+
+    family, extra = Family(scores_test=run.parent_id is None), dict[str, float]()
+    if refit and not attempt.children():
+        return folds.start(attempt, plan)
+    if refit:
+        family, extra = folds.gather(attempt, plan)
+    elif request.fold and run.parent_id is not None:
+        family = folds.join(attempt, plan)
+
+    length = "its head alone" if plan.config.freeze else plural(plan.config.epochs, "epoch")
+    where = f"{run.gpus} × " * (run.gpus > 1) + describe_device(attempt.device)
+    recorder.note(
+        f"{'Refitting' if refit else 'Training'} {plan.config.plugin} at {plan.config.img_size} px, {length}, on {where}."
+    )
+    resume = recorder.resume_state() if run.attempt > 1 else None
+    loaded = time.monotonic()
+    team = attempt.ranks.assemble(plan.config, init, family, resume, attempt.device)
+    every = attempt.settings.checkpoint_seconds
+    outcome = train(
+        plan, attempt.device, recorder, team=team, family=family, resume=resume, checkpoint_seconds=every
+    )
+    if request.fold:
+        folds.hand_back(attempt, outcome)
+    return recorder.succeed(
+        outcome, {"timings": {"data": loaded - attempt.started, "training": time.monotonic() - loaded}}, extra
+    )
+
+
+def _pin(attempt: Attempt, plan: Plan) -> None:
+    code = {
+        "model": discovery.source_of(plan.plugin),
+        "dataset": discovery.source_of(plan.dataset.catalog.plugin),
+    }
+    texts = {source["sha256"]: source["source"] for source in code.values()}
+    attempt.recorder.write(
+        lambda c: upsert(c, sources, [{"sha256": k, "text": texts[k]} for k in sorted(texts)])
+    )
+    provenance = attempt.provenance() | {f"{kind}_source": source["sha256"] for kind, source in code.items()}
+    attempt.recorder.describe(
+        plan.dataset, plan.config.given(), manifest.dumps(plan.dataset), provenance=provenance
+    )
+
+
+def _refuse_changes(attempt: Attempt, plan: Plan) -> None:
+    run, cure = attempt.run, "Put that back and resume, or submit a new run."
+    if discovery.source_of(plan.plugin)["sha256"] != run.provenance["model_source"]:
+        raise VisionError(
+            f"The plugin '{plan.plugin.name}' has been edited since this run began. "
+            f"`vision-cli runs show {run.id} --source` prints what it was. {cure}"
+        )
+    pinned = manifest.loads(attempt.store.artifacts.read(run.manifest))
+    if changes := manifest.changes(pinned, manifest.rows_of(plan.dataset)):
+        raise VisionError(f"The data has changed since this run began ({changes}). {cure}")
