@@ -57,9 +57,7 @@ class Client:
 
     # Submitting
 
-    def submit_train(
-        self, config: str | Path | None = None, *, foreground: bool = False, **options: Any
-    ) -> Run:
+    def submit_train(self, config: str | Path | None = None, *, foreground: bool = False, **options: Any) -> Run:
         """Queue a training run and return at once. Options are the config file's keys, and beat that file."""
         from vision_cli.jobs.submit import Submission
 
@@ -77,9 +75,7 @@ class Client:
         spec, plugin = submission.evaluation(values)
         return self._start(submission.insert("eval", spec.given(), plugin, placement, foreground))
 
-    def submit_sweep(
-        self, config: str | Path | None = None, *, foreground: bool = False, **options: Any
-    ) -> Run:
+    def submit_sweep(self, config: str | Path | None = None, *, foreground: bool = False, **options: Any) -> Run:
         """Queue a search. `search` maps options to lists, or to ranges such as "1e-4..1e-1:log"."""
         from vision_cli.jobs.submit import Submission
 
@@ -116,9 +112,7 @@ class Client:
         if row.queue.startswith(FOREGROUND):
             if wake:
                 command = local.worker_command(Slot(**row.local["slots"][0]))
-                self._started.append(
-                    subprocess.Popen(command, env=local.environment() | self.settings.environment())
-                )
+                self._started.append(subprocess.Popen(command, env=local.environment() | self.settings.environment()))
             return self.store.run(run_id)
         started = local.start_workers(self.store.database, self.settings, row)
         self._started += started
@@ -128,9 +122,7 @@ class Client:
             try:
                 broker.wake(self.settings, [row.queue])
             except broker.BrokerDown as error:
-                log.warning(
-                    "%s Run %d is queued all the same, and an idle worker will find it.", error, run_id
-                )
+                log.warning("%s Run %d is queued all the same, and an idle worker will find it.", error, run_id)
         return self.store.run(run_id)
 
     # Following
@@ -215,9 +207,7 @@ class Client:
         """Newest first, or best first by the metric that `sort` names."""
         statuses, tags = ([value] if isinstance(value, str) else value for value in (status, tag))
         which = Filter(statuses, plugin, dataset, tags, user, since, older_than, parent, children)
-        return explain(
-            self.store.database, self.settings, self.store.runs(which, sort, reverse, limit, offset)
-        )
+        return explain(self.store.database, self.settings, self.store.runs(which, sort, reverse, limit, offset))
 
     def logs(self, run: Reference) -> str:
         return "".join(f"{entry.text}\n" for entry in self.store.logs(self.run(run).id))
@@ -226,9 +216,7 @@ class Client:
         """Each epoch's metrics."""
         return self.store.history(self.run(run).id)
 
-    def predictions(
-        self, run: Reference, on: str | None = None, *, wrong: bool = False
-    ) -> list[dict[str, Any]]:
+    def predictions(self, run: Reference, on: str | None = None, *, wrong: bool = False) -> list[dict[str, Any]]:
         """What the best checkpoint said about each held-out image."""
         return self.store.predictions(self.run(run).id, on, wrong)
 
@@ -260,7 +248,32 @@ class Client:
 
         return save_curves([(self.run(run), self.history(run)) for run in runs], Path(output))
 
+    def report(self, run: Reference) -> bytes:
+        """A run's results as one self-contained HTML page."""
+        from vision_cli.reports.pictures import pictures_of
+        from vision_cli.reports.report import report_page
+        from vision_cli.reports.run_view import RunView
+
+        found = self.run(run)
+        return report_page(
+            RunView(self.store, found),
+            lambda: pictures_of(self.store, self.settings, found),
+            lambda: self.predictor(self.model_of_run(found.id)),
+        )
+
     # Models
+
+    def model_of_run(self, run: Reference) -> Reference:
+        """The model that a run made or, for an evaluation, the one that it scored."""
+        found = self.run(run)
+        return references.stored_model(self.store, found.config["model"])[0] if found.kind == "eval" else found.id
+
+    def export(self, model: Reference, output: str | Path, format: str | None = None) -> float:
+        """Write a model as safetensors or ONNX. Returns the largest gap from `predict` in its check."""
+        path = self.model_file(model)
+        from vision_cli.inference.export import export
+
+        return export(path, Path(output), format)
 
     def model_file(self, model: Reference) -> Path:
         if path := references.as_file(model):

@@ -17,6 +17,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
 from vision_cli.errors import VisionError, did_you_mean
 
@@ -31,6 +32,12 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 def option(default: Any, text: str, group: str | None = None, flag: str | None = None, **limits: Any) -> Any:
     """Declare an option. One with a group is also a flag; the rest are for config files and --set."""
     return Field(default, description=text, json_schema_extra={"group": group, "flag": flag}, **limits)
+
+
+def flag_of(name: str, field: FieldInfo) -> tuple[str | None, str]:
+    """An option's group in --help, or None if it has no flag; and its flag."""
+    extra: Any = field.json_schema_extra
+    return extra["group"], extra["flag"] or f"--{name.replace('_', '-')}"
 
 
 def _listed(value: Any) -> Any:
@@ -87,9 +94,7 @@ class TrainSpec(DataSpec):
     finetune: bool = option(False, "Solve the head first, then tune gently. On for pretrained weights.")
 
     split: str | None = option(None, "Train/val/test shares, as 70/15/15. Replaces a given split.", DATA)
-    folds: int | None = option(
-        None, "Cross-validate, then refit on all but the test images.", DATA, ge=2, le=100
-    )
+    folds: int | None = option(None, "Cross-validate, then refit on all but the test images.", DATA, ge=2, le=100)
     fold: int | None = option(None, "Train only this one of the folds, counted from 1.", ge=1)
     img_size: int = option(224, "Resize images to this square.", DATA, ge=4, le=MAX_IMG_SIZE)
     channels: Literal[1, 3] = option(3, "1 for grey, 3 for colour. By default, what the images are.")
@@ -120,7 +125,8 @@ class TrainSpec(DataSpec):
     early_stop: int | None = option(None, "Stop after this many epochs with no new best.", TRAINING, ge=1)
     keep_every: int | None = option(None, "Also keep a checkpoint every this many epochs.", ge=1)
     precision: Literal["auto", "fp32"] = option("auto", "auto trains in 16 bits where that is faster.")
-    progressive: float = option(0.0, "The share of steps trained at 3/4 size or less, for speed.", ge=0, lt=1)
+    whiten: bool = option(False, "From scratch, start the first convolution as a whitening of the images.")
+    progressive: float = option(0.0, "The share of steps trained at 1/2, then 3/4, of the size.", ge=0, lt=1)
     seed: int = option(0, "Seeds the weights, the order and the augmentation.", TRAINING, ge=0, lt=2**32)
 
     augment: Literal["none", "light", "photo", "strong"] = option(
@@ -149,9 +155,7 @@ class TrainSpec(DataSpec):
             raise ValueError(f"{key} has no effect with {cause}. Remove one of the two")
         steering = given.keys() & STEERED_BY_VAL | ({"plateau"} & {self.schedule})
         if self.folds and steering:
-            raise ValueError(
-                f"{min(steering)} cannot go with folds: a fold must not steer the model that it scores"
-            )
+            raise ValueError(f"{min(steering)} cannot go with folds: a fold must not steer the model that it scores")
         if self.fold and self.fold > (self.folds or 0):
             raise ValueError("fold needs folds, and cannot exceed it")
         if (self.mean is None) != (self.std is None) or (self.std is not None and min(self.std or [0]) <= 0):
@@ -161,12 +165,8 @@ class TrainSpec(DataSpec):
 
 class SweepOptions(Options):
     search: dict[str, Any] = option({}, "A range or list, as lr=1e-4..1e-1:log or model.width=32,64.", SWEEP)
-    trials: int | None = option(
-        None, "How many to try. By default the whole grid, or 20.", SWEEP, ge=1, le=10_000
-    )
-    method: Literal["grid", "random", "tpe"] | None = option(
-        None, "By default grid if it fits, else tpe.", SWEEP
-    )
+    trials: int | None = option(None, "How many to try. By default the whole grid, or 20.", SWEEP, ge=1, le=10_000)
+    method: Literal["grid", "random", "tpe"] | None = option(None, "By default grid if it fits, else tpe.", SWEEP)
     parallel: int | None = option(None, "Trials at once. By default, one per worker.", SWEEP, ge=1)
     time_limit: str | None = option(None, "Start nothing new after this long, as 90m or 8h.", SWEEP)
     prune: bool = option(True, "Stop trials that fall behind. On by default.", SWEEP)
@@ -177,7 +177,7 @@ SINGLE_AUGMENTATIONS = {"shift", "hflip", "vflip", "rotate", "crop", "jitter", "
 SCHEDULE_KEYS = {"step_every": {"step"}, "patience": {"plateau"}, "gamma": {"step", "plateau"}}
 TUNING_KEYS = {
     *("epochs", "accumulate", "optimizer", "lr", "head_lr", "group_lr", "momentum", "weight_decay"),
-    *("schedule", "warmup", "label_smoothing", "early_stop", "keep_every", "augment", "progressive"),
+    *("schedule", "warmup", "label_smoothing", "early_stop", "keep_every", "augment", "progressive", "whiten"),
     *SINGLE_AUGMENTATIONS,
     *SCHEDULE_KEYS,
 }
@@ -202,11 +202,7 @@ def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
     """Tables as dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        flat |= (
-            {f"{key}.{k}": v for k, v in flattened(value).items()}
-            if isinstance(value, dict)
-            else {key: value}
-        )
+        flat |= {f"{key}.{k}": v for k, v in flattened(value).items()} if isinstance(value, dict) else {key: value}
     return flat
 
 
@@ -278,9 +274,7 @@ def absolute_data(data: str, elsewhere: bool = False) -> str:
     path = os.path.abspath(os.path.expanduser(data))
     if not os.path.exists(path):
         hint = f" If only the workers have it, use --data file://{path}" if elsewhere else ""
-        raise VisionError(
-            f"{data} does not exist. Expected a folder of images, an archive or a label table.{hint}"
-        )
+        raise VisionError(f"{data} does not exist. Expected a folder of images, an archive or a label table.{hint}")
     return path
 
 

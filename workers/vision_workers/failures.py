@@ -23,20 +23,14 @@ def memory_advice(config: Mapping[str, Any] | None) -> str:
     if config is None or size < 2:
         return "The job ran out of memory. Try a smaller --img-size or model, or a worker with more memory."
     smaller = math.ceil(size / 2)
-    steps = (
-        ""
-        if config.get("freeze")
-        else f" --accumulate {2 * config['accumulate']}, which takes the same steps"
-    )
+    steps = "" if config.get("freeze") else f" --accumulate {2 * config['accumulate']}, which takes the same steps"
     return f"The job ran out of memory. Submit it again with --batch-size {smaller}{steps}, or a smaller --img-size."
 
 
 def explain(error: BaseException, config: Mapping[str, Any] | None, run_id: int) -> tuple[str, bool]:
     """The message for the run, and whether it says enough without a traceback."""
     said = str(error).lower()
-    if isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(p in said for p in _MEMORY_PHRASES)
-    ):
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(p in said for p in _MEMORY_PHRASES)):
         return memory_advice(config), True
     cause = error if isinstance(error, OSError) else error.__cause__
     if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):

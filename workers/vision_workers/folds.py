@@ -38,9 +38,7 @@ def still_waiting(attempt: Attempt) -> bool:
             )
     ended = sum(child.finished for child in children)
     if ended < len(children):
-        attempt.recorder.write(
-            lambda connection: families.wait(connection, attempt.run, [], ended, len(children))
-        )
+        attempt.recorder.write(lambda connection: families.wait(connection, attempt.run, [], ended, len(children)))
     return ended < len(children)
 
 
@@ -52,9 +50,7 @@ def _same_images(attempt: Attempt, parent: int, fold: list[manifest.Pinned]) -> 
         if row.split == "train"
     ]
     if changes := manifest.changes(pooled, [row._replace(split="train") for row in fold]):
-        raise VisionError(
-            f"The data has changed since the cross-validation began ({changes}). Submit it again."
-        )
+        raise VisionError(f"The data has changed since the cross-validation began ({changes}). Submit it again.")
     return [row.id for row in pooled]
 
 
@@ -65,15 +61,11 @@ def _features(attempt: Attempt, parent: int, ids: list[str]) -> tuple[list[str],
 
 def join(attempt: Attempt, plan: Plan) -> Family:
     parent = attempt.run.parent_id
-    return Family(
-        features=_features(attempt, parent, _same_images(attempt, parent, manifest.rows_of(plan.dataset)))
-    )
+    return Family(features=_features(attempt, parent, _same_images(attempt, parent, manifest.rows_of(plan.dataset))))
 
 
 def hand_back(attempt: Attempt, outcome: Outcome) -> None:
-    attempt.recorder.checkpoint(
-        Checkpoint(0, 0, {LOGITS: save({LOGITS: torch.from_numpy(outcome.logits["val"])})})
-    )
+    attempt.recorder.checkpoint(Checkpoint(0, 0, {LOGITS: save({LOGITS: torch.from_numpy(outcome.logits["val"])})}))
 
 
 def gather(attempt: Attempt, plan: Plan) -> tuple[Family, dict[str, float]]:
@@ -81,9 +73,7 @@ def gather(attempt: Attempt, plan: Plan) -> tuple[Family, dict[str, float]]:
     ids, logits, accuracies = [], [], []
     for child in attempt.children():
         if child.provenance["model_source"] != attempt.row(attempt.run.id).provenance["model_source"]:
-            raise VisionError(
-                f"Its {child.name} was trained with other code of '{child.plugin}'. Submit it again."
-            )
+            raise VisionError(f"Its {child.name} was trained with other code of '{child.plugin}'. Submit it again.")
         data = attempt.artifact(child.id, LOGITS)
         if data is None:
             raise VisionError(f"The files of its {child.name} (run {child.id}) were pruned. Submit it again.")
@@ -97,6 +87,4 @@ def gather(attempt: Attempt, plan: Plan) -> tuple[Family, dict[str, float]]:
         "cv_accuracy_mean": statistics.fmean(accuracies),
         "cv_accuracy_std": statistics.stdev(accuracies),
     }
-    return Family(
-        features=_features(attempt, attempt.run.id, pooled), out_of_fold=(ids, torch.cat(logits))
-    ), spread
+    return Family(features=_features(attempt, attempt.run.id, pooled), out_of_fold=(ids, torch.cat(logits))), spread

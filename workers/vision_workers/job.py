@@ -45,9 +45,7 @@ def run_job(order: dict[str, Any]) -> int:
         try:
             # The sums in a convolution depend on the thread count, so a resumed run keeps its first one.
             wanted = os.environ.get("OMP_NUM_THREADS", "")
-            threads = (run.provenance or {}).get("threads") or (
-                int(wanted) if wanted.isdecimal() else order["threads"]
-            )
+            threads = (run.provenance or {}).get("threads") or (int(wanted) if wanted.isdecimal() else order["threads"])
             torch.set_num_threads(max(1, threads // run.gpus))
             device = choose_device("cpu" if run.device == "auto" and order["slot"] == "cpu" else run.device)
             _KINDS[run.kind](Attempt(run, settings, recorder, ranks, device, threads, started))

@@ -45,8 +45,10 @@ class Job:
         deadline = time.monotonic() + seconds
         while self._code is None and (left := deadline - time.monotonic()) > 0:
             # A job that prints without end is held up, so that it cannot fill our memory.
-            listening = self._output is not None and len(self._printed) < _MOST_PER_WAIT
-            ready = select.select([self._nursery, *[self._output] * listening], [], [], left)[0]
+            watched: list[Any] = [self._nursery]
+            if self._output is not None and len(self._printed) < _MOST_PER_WAIT:
+                watched.append(self._output)
+            ready = select.select(watched, [], [], left)[0]
             if self._output in ready:
                 self._read_output()
             if self._nursery in ready:
@@ -104,11 +106,7 @@ class Job:
             self._kill()
             self._nursery.shutdown(socket.SHUT_RDWR)
         for _ in range(64):
-            if (
-                self._output is None
-                or not select.select([self._output], [], [], 0)[0]
-                or not self._read_output()
-            ):
+            if self._output is None or not select.select([self._output], [], [], 0)[0] or not self._read_output():
                 break
         if self._output is not None:
             os.close(self._output)
@@ -117,6 +115,8 @@ class Job:
 
 
 class Launcher:
+    _socket: socket.socket
+
     def __init__(self, slot: Slot, attached: bool) -> None:
         self._slot, self.attached = slot, attached
         self._process: subprocess.Popen[bytes] | None = None

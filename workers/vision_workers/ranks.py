@@ -50,9 +50,7 @@ class Ranks:
             return ALONE
         threading.Thread(target=self._watch, daemon=True).start()
         for pipe in self._pipes:  # Pickled plainly: `send` would put tensors into shared memory.
-            pipe.send_bytes(
-                pickle.dumps((config, init, family, resume, device.type, torch.get_num_threads()))
-            )
+            pipe.send_bytes(pickle.dumps((config, init, family, resume, device.type, torch.get_num_threads())))
         return self._join(0, device.type)
 
     def _join(self, rank: int, kind: str) -> Team:

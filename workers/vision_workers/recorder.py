@@ -120,26 +120,21 @@ class Recorder(Listener):
 
     def checkpoint(self, checkpoint: Checkpoint) -> None:
         """Files first, then the rows that name them."""
-        run_id, rows, dropped = self.lease.run_id, [], []
+        run_id, rows, dropped = self.lease.run_id, [], list[str]()
         for kind, data in checkpoint.files.items():
-            path = f"{self._folder}/{f'resume-{checkpoint.step}-{checkpoint.epoch}.pt' if kind == 'resume' else f'{kind}.safetensors'}"
+            name = f"resume-{checkpoint.step}-{checkpoint.epoch}.pt" if kind == "resume" else f"{kind}.safetensors"
+            path = f"{self._folder}/{name}"
             self.store.artifacts.write(path, data)
             self._beats += 1
             digest = hashlib.sha256(data).hexdigest()
-            rows.append(
-                {"run_id": run_id, "kind": kind, "path": path, "step": checkpoint.step, "sha256": digest}
-            )
+            rows.append({"run_id": run_id, "kind": kind, "path": path, "step": checkpoint.step, "sha256": digest})
 
         def publish(connection: Connection) -> None:
-            known = {
-                r.kind: r for r in connection.execute(select(tables.checkpoints).filter_by(run_id=run_id))
-            }
+            known = {r.kind: r for r in connection.execute(select(tables.checkpoints).filter_by(run_id=run_id))}
             new = next((row["path"] for row in rows if row["kind"] == "resume"), None)
             # The state before is kept, in case the newest turns out damaged.
             if new and "resume" in known and known["resume"].path != new:
-                upsert(
-                    connection, tables.checkpoints, [known["resume"]._asdict() | {"kind": RESUME_KINDS[1]}]
-                )
+                upsert(connection, tables.checkpoints, [known["resume"]._asdict() | {"kind": RESUME_KINDS[1]}])
                 dropped.extend(known[kind].path for kind in RESUME_KINDS[1:] if kind in known)
             upsert(connection, tables.checkpoints, rows)
 
@@ -163,15 +158,11 @@ class Recorder(Listener):
             if hashlib.sha256(data).hexdigest() == row.sha256:
                 return data
             self.note(f"The checkpoint {row.path} is damaged or missing. Going back to an earlier point.")
-            self.write(
-                lambda c, kind=kind: self._clear(c, tables.checkpoints, tables.checkpoints.c.kind == kind)
-            )  # type: ignore[misc]
+            self.write(lambda c, kind=kind: self._clear(c, tables.checkpoints, tables.checkpoints.c.kind == kind))  # type: ignore[misc]
         self.resumed(0, -1)
         return None
 
-    def describe(
-        self, dataset: Dataset, config: dict[str, Any], manifest: bytes | None, **values: Any
-    ) -> None:
+    def describe(self, dataset: Dataset, config: dict[str, Any], manifest: bytes | None, **values: Any) -> None:
         """Pin what the run is about, and say what was understood of its data."""
         run_id, data, left_out = self.lease.run_id, dataset.describe(), dataset.catalog.skipped
         if manifest is not None:
@@ -181,9 +172,7 @@ class Recorder(Listener):
         def record(connection: Connection) -> None:
             self._clear(connection, tables.skipped)
             if left_out:
-                rows = [
-                    {"run_id": run_id, "position": i, **item._asdict()} for i, item in enumerate(left_out)
-                ]
+                rows = [{"run_id": run_id, "position": i, **item._asdict()} for i, item in enumerate(left_out)]
                 connection.execute(insert(tables.skipped), rows)
             leases.log(connection, run_id, "\n".join(dataset.in_words()))
 
@@ -213,9 +202,7 @@ class Recorder(Listener):
                 scores |= {f"{split}_{name}": value for name, value in scored.metrics.items()}
                 results[split] = {"per_class": scored.per_class, "confusion": scored.confusion}
                 rows = enumerate(outcome.predictions[split])
-                labelled += [
-                    {"run_id": run_id, "split": split, "position": i, **row._asdict()} for i, row in rows
-                ]
+                labelled += [{"run_id": run_id, "split": split, "position": i, **row._asdict()} for i, row in rows]
 
         def record(connection: Connection) -> None:
             self._save_metrics(connection, scores)

@@ -28,9 +28,7 @@ _MOST_LOG_CHARACTERS = 20_000_000
 
 
 class Supervisor:
-    def __init__(
-        self, store: Store, settings: Settings, launcher: Launcher, stopping: threading.Event
-    ) -> None:
+    def __init__(self, store: Store, settings: Settings, launcher: Launcher, stopping: threading.Event) -> None:
         self._store, self._settings, self._launcher, self._stopping = store, settings, launcher, stopping
 
     def supervise(self, run: Row[Any]) -> str:
@@ -94,20 +92,14 @@ class Supervisor:
     def _save_output(self, connection: Connection, lease: Lease) -> None:
         if self._unsaved.strip() and self._logged < _MOST_LOG_CHARACTERS:
             self._logged += len(self._unsaved)
-            cut = (
-                "\nThe log is full, and later output is dropped."
-                if self._logged >= _MOST_LOG_CHARACTERS
-                else ""
-            )
+            cut = "\nThe log is full, and later output is dropped." if self._logged >= _MOST_LOG_CHARACTERS else ""
             leases.log(connection, lease.run_id, self._unsaved[:_MOST_LOG_CHARACTERS].rstrip() + cut)
 
     def _account(self, connection: Connection, lease: Lease, code: int, out_of_memory: bool) -> str:
         """A job records its own success or failure. Any other end is dealt with here."""
         ours = (runs.c.id == lease.run_id) & (runs.c.attempt == lease.attempt)
         # Clearing the lease tells `runs logs -f` that the last of the output is in.
-        released = connection.execute(
-            update(runs).where(ours).values(lease_until=None).returning(runs.c.config)
-        )
+        released = connection.execute(update(runs).where(ours).values(lease_until=None).returning(runs.c.config))
         if (row := released.first()) is None:
             return "taken over by another attempt"
         self._save_output(connection, lease)
@@ -121,9 +113,7 @@ class Supervisor:
             elif out_of_memory:
                 leases.end(connection, lease.run_id, Status.FAILED, memory_advice(row.config))
             else:
-                how = (
-                    f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-                )
+                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
                 leases.give_back(connection, lease, f"the job {how}", self._settings, strike=True)
         return str(connection.scalar(select(runs.c.status).where(ours)))
 

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from sqlalchemy import Connection, insert, literal, select
+from sqlalchemy import Connection, insert, literal, select, true
 
 from vision_cli.errors import VisionError, plural
 from vision_cli.jobs import families, leases
@@ -23,11 +23,9 @@ def run_sweep_step(attempt: Attempt) -> None:
     run, trials = attempt.run, attempt.children()
     options, base = divide_sweep(run.request)
     board = leaderboard(patiently(lambda: attempt.store.run(run.id)), trials)
-    state = {"points": [], "reported": []} | (run.results or {})
+    state: dict[str, Any] = {"points": [], "reported": []} | (run.results or {})
     news = [
-        entry
-        for entry in board.entries
-        if entry.run not in state["reported"] and _by_id(trials, entry.run).finished
+        entry for entry in board.entries if entry.run not in state["reported"] and _by_id(trials, entry.run).finished
     ]
     sign = -1 if board.metric.endswith("loss") else 1
     scores = {entry.run: entry.score and sign * entry.score for entry in board.entries}
@@ -37,9 +35,7 @@ def run_sweep_step(attempt: Attempt) -> None:
     live = patiently(lambda: live_workers(attempt.store.database, attempt.settings))
     at_once = options.parallel or max(1, sum(run.queue in worker.slot.queues for worker in live))
     # One error in every trial, such as unreadable data, is not worth repeating to the end.
-    hopeless = (
-        len(trials) >= _HOPELESS_FAILURES and len({trial.error for trial in trials}) == 1 and trials[0].error
-    )
+    hopeless = len(trials) >= _HOPELESS_FAILURES and len({trial.error for trial in trials}) == 1 and trials[0].error
     wanted = 0 if hopeless or (trials and families.out_of_time(run, options)) else options.trials or 0
     new: list[families.Child] = []
     while active + len(new) < at_once and len(tried) < wanted and (point := next_point(options, base, tried)):
@@ -50,12 +46,8 @@ def run_sweep_step(attempt: Attempt) -> None:
         if not trials:
             leases.log(connection, run.id, f"Searching {plural(wanted, 'trial')} by {options.method}.")
         for entry in sorted(news, key=lambda entry: entry.run):
-            settings = " ".join(
-                f"{key}={value}" for key, value in entry.settings.items() if value is not None
-            )
-            result = entry.error or (
-                "no score" if entry.score is None else f"{board.metric} {entry.score:.4f}"
-            )
+            settings = " ".join(f"{key}={value}" for key, value in entry.settings.items() if value is not None)
+            result = entry.error or ("no score" if entry.score is None else f"{board.metric} {entry.score:.4f}")
             leases.log(
                 connection,
                 run.id,
@@ -98,12 +90,10 @@ def _crown(attempt: Attempt, board: Leaderboard, trials: list[Run]) -> None:
     def adopt(connection: Connection) -> None:
         for table, condition in (
             (tables.checkpoints, tables.checkpoints.c.kind == "best"),
-            (tables.predictions, True),
-            (tables.skipped, True),
+            (tables.predictions, true()),
+            (tables.skipped, true()),
         ):
-            columns: list[Any] = [
-                literal(attempt.run.id) if column.name == "run_id" else column for column in table.c
-            ]
+            columns: list[Any] = [literal(attempt.run.id) if column.name == "run_id" else column for column in table.c]
             connection.execute(
                 insert(table).from_select(
                     table.c.keys(), select(*columns).where(table.c.run_id == winner.id, condition)

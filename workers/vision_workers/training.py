@@ -22,7 +22,7 @@ def run_training(attempt: Attempt) -> None:
     request = validate(TrainSpec, run.config or run.request)
     refit = request.folds is not None and request.fold is None
     if refit and folds.still_waiting(attempt):
-        return
+        return None
     init = patiently(lambda: stored_model(attempt.store, str(request.init))[0]) if request.init else None
     plan = make_plan(request, init, Cache(attempt.settings), recorder.progress)
     recorder.config = plan.config.given()
@@ -41,16 +41,13 @@ def run_training(attempt: Attempt) -> None:
 
     length = "its head alone" if plan.config.freeze else plural(plan.config.epochs, "epoch")
     where = f"{run.gpus} × " * (run.gpus > 1) + describe_device(attempt.device)
-    recorder.note(
-        f"{'Refitting' if refit else 'Training'} {plan.config.plugin} at {plan.config.img_size} px, {length}, on {where}."
-    )
+    doing = "Refitting" if refit else "Training"
+    recorder.note(f"{doing} {plan.config.plugin} at {plan.config.img_size} px, {length}, on {where}.")
     resume = recorder.resume_state() if run.attempt > 1 else None
     loaded = time.monotonic()
     team = attempt.ranks.assemble(plan.config, init, family, resume, attempt.device)
     every = attempt.settings.checkpoint_seconds
-    outcome = train(
-        plan, attempt.device, recorder, team=team, family=family, resume=resume, checkpoint_seconds=every
-    )
+    outcome = train(plan, attempt.device, recorder, team=team, family=family, resume=resume, checkpoint_seconds=every)
     if request.fold:
         folds.hand_back(attempt, outcome)
     return recorder.succeed(
@@ -64,13 +61,9 @@ def _pin(attempt: Attempt, plan: Plan) -> None:
         "dataset": discovery.source_of(plan.dataset.catalog.plugin),
     }
     texts = {source["sha256"]: source["source"] for source in code.values()}
-    attempt.recorder.write(
-        lambda c: upsert(c, sources, [{"sha256": k, "text": texts[k]} for k in sorted(texts)])
-    )
+    attempt.recorder.write(lambda c: upsert(c, sources, [{"sha256": k, "text": texts[k]} for k in sorted(texts)]))
     provenance = attempt.provenance() | {f"{kind}_source": source["sha256"] for kind, source in code.items()}
-    attempt.recorder.describe(
-        plan.dataset, plan.config.given(), manifest.dumps(plan.dataset), provenance=provenance
-    )
+    attempt.recorder.describe(plan.dataset, plan.config.given(), manifest.dumps(plan.dataset), provenance=provenance)
 
 
 def _refuse_changes(attempt: Attempt, plan: Plan) -> None:

@@ -131,9 +131,7 @@ class Worker:
                     return False
                 held.callback(os.close, lock)
             self._offered = _offered()
-            run = leases.claim(
-                self.database, self.name, self.slot, self._offered, self.settings.lease_seconds
-            )
+            run = leases.claim(self.database, self.name, self.slot, self._offered, self.settings.lease_seconds)
             if run is not None:
                 log.info("Run %d, attempt %d: claimed after %s", run.id, run.attempt, woken_by)
                 log.info("Run %d: %s", run.id, self._supervisor.supervise(run))
@@ -180,9 +178,7 @@ class Worker:
                 reaped = self._reap(trust_leases=last_tick - contact_since > settings.lease_seconds)
                 if (reaped or time.monotonic() - swept > settings.sweep_seconds) and not self._busy.locked():
                     swept = time.monotonic()
-                    if not self._check_disk() and leases.anything_for(
-                        self.database, self.slot, self._offered
-                    ):
+                    if not self._check_disk() and leases.anything_for(self.database, self.slot, self._offered):
                         threading.Thread(target=self.work, args=["a sweep of the queue"]).start()
             except DatabaseDown:
                 contact_since = time.time()
@@ -208,9 +204,7 @@ class Worker:
         reaped = 0
         if self.settings.embedded:
             with self.database.read() as connection:
-                holders = set(
-                    connection.scalars(select(runs.c.worker).where(runs.c.status == Status.RUNNING))
-                )
+                holders = set(connection.scalars(select(runs.c.worker).where(runs.c.status == Status.RUNNING)))
             if dead := [name for name in holders if not is_held(self.settings, life_lock(name))]:
                 reaped = leases.reap(self.database, self.settings, runs.c.worker.in_(dead), "its worker died")
         if trust_leases:
@@ -223,9 +217,7 @@ class Worker:
         if not self.settings.home.exists():
             self._stopping.set()
         leaving = self._stopping.is_set() or self._draining
-        idle = (
-            self._slot_lock is not None and time.monotonic() - self._idle_since > self.settings.idle_seconds
-        )
+        idle = self._slot_lock is not None and time.monotonic() - self._idle_since > self.settings.idle_seconds
         if not (leaving or idle) or not self._busy.acquire(blocking=False):
             return False
         if leaving or not self._stay():

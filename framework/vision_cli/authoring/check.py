@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,7 @@ class Check:
     problem: str | None
 
 
-def check_plugin(
-    plugin: str | Callable[..., Any], data: str | Path | None = None, **options: Any
-) -> list[Check]:
+def check_plugin(plugin: str | Callable[..., Any], data: str | Path | None = None, **options: Any) -> list[Check]:
     """Check a plugin, given by name or as its function, and raise VisionError if anything is wrong."""
     checks = list(run_checks(plugin, data, options))
     if problems := [f"{check.name}: {check.problem}" for check in checks if check.problem]:
@@ -48,14 +47,10 @@ def check_plugin(
     return checks
 
 
-def run_checks(
-    plugin: str | Callable[..., Any], data: str | Path | None, options: dict[str, Any]
-) -> Iterator[Check]:
+def run_checks(plugin: str | Callable[..., Any], data: str | Path | None, options: dict[str, Any]) -> Iterator[Check]:
     found = discovery.load_any(plugin) if isinstance(plugin, str) else getattr(plugin, MARK, None)
     if not isinstance(found, Plugin):
-        raise VisionError(
-            "This function is not a plugin. Decorate it with @model_plugin() or @dataset_plugin()."
-        )
+        raise VisionError("This function is not a plugin. Decorate it with @model_plugin() or @dataset_plugin().")
     found = replace(found, name=found.name or found.function.__name__)
     resolve_options(found, options)
     if found.kind == "model" and data is not None:
@@ -67,9 +62,7 @@ def run_checks(
             try:
                 step()
             except Exception as error:
-                yield Check(
-                    name, str(error) if isinstance(error, VisionError) else f"{type(error).__name__}: {error}"
-                )
+                yield Check(name, str(error) if isinstance(error, VisionError) else f"{type(error).__name__}: {error}")
                 if position == 0:  # The rest need what the first one makes.
                     return
             else:
@@ -98,24 +91,18 @@ class _ModelTrial:
         grey = 1 if asks_for(self.plugin, "in_channels") else 3
         for classes, channels, side in ((_OTHER_CLASSES, grey, 28), (_CLASSES, 3, EXAMPLE.side)):
             data = replace(EXAMPLE, num_classes=classes, channels=channels, side=side)
-            self.network = example_network(
-                self.plugin, example_config(self.plugin, self.options, data), classes
-            )
+            self.network = example_network(self.plugin, example_config(self.plugin, self.options, data), classes)
             self.network.logits([self.network.probe_pixels()[:1]])
         size = self.network.info.preprocessing.size
         coarse = torch.rand(_IMAGES, self.network.info.preprocessing.channels, 4, 4) * 255
-        self.pixels = (
-            functional.interpolate(coarse, size, mode="bilinear").permute(0, 2, 3, 1).to(torch.uint8)
-        )
+        self.pixels = functional.interpolate(coarse, size, mode="bilinear").permute(0, 2, 3, 1).to(torch.uint8)
 
     def fixed_layers(self) -> None:
         made: list[str] = []
         with register_module_parameter_registration_hook(lambda layer, *_: made.append(type(layer).__name__)):
             self.network.probe()
         if made:
-            raise VisionError(
-                f"forward makes a new {made[0]}, which is never trained or saved. Make it in __init__."
-            )
+            raise VisionError(f"forward makes a new {made[0]}, which is never trained or saved. Make it in __init__.")
 
     def learns(self) -> None:
         module, targets = self.network.module.train(), torch.arange(_IMAGES) % _CLASSES
@@ -137,13 +124,9 @@ class _ModelTrial:
         raise VisionError(f"After {_MOST_STEPS} steps it still cannot tell {_IMAGES} images apart.")
 
     def gradients(self) -> None:
-        trainable = [
-            name for name, parameter in self.network.module.named_parameters() if parameter.requires_grad
-        ]
+        trainable = [name for name, parameter in self.network.module.named_parameters() if parameter.requires_grad]
         if missed := [name for name in trainable if name not in self.reached]:
-            raise VisionError(
-                f"No gradient reaches {some(missed)}. Use each layer in forward, and look for a detach."
-            )
+            raise VisionError(f"No gradient reaches {some(missed)}. Use each layer in forward, and look for a detach.")
 
     def logits(self) -> None:
         outputs = self.network.logits([self.pixels])
@@ -154,9 +137,7 @@ class _ModelTrial:
         with layer.register_forward_hook(lambda _layer, _inputs, output: -output.abs() - 1):
             lowered = self.network.logits([self.pixels])
         if (outputs >= 0).all() and (lowered >= 0).all():
-            raise VisionError(
-                "Its outputs are never negative. Remove the ReLU or sigmoid after the last layer."
-            )
+            raise VisionError("Its outputs are never negative. Remove the ReLU or sigmoid after the last layer.")
 
     def deterministic(self) -> None:
         if not torch.equal(self.network.logits([self.pixels]), self.network.logits([self.pixels])):
@@ -182,7 +163,7 @@ class _ModelTrial:
 class _DatasetTrial:
     def __init__(self, plugin: Plugin, options: dict[str, Any], data: str | Path | None) -> None:
         spec = DataSpec(data=data and str(Path(data).absolute()), dataset_options=options)
-        self.scan = lambda: scan(spec, Cache(load_settings()), silent, plugin=plugin)
+        self.scan = partial(scan, spec, Cache(load_settings()), silent, plugin=plugin)
 
     def steps(self) -> dict[str, Callable[[], None]]:
         return {

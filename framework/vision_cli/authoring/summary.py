@@ -27,7 +27,7 @@ class Layer:
 
 
 def example_config(
-    plugin: Plugin, options: dict[str, Any], data: DataSummary = EXAMPLE, **training: Any
+    plugin: Plugin, options: dict[str, Any], data: DataSummary = EXAMPLE, /, **training: Any
 ) -> TrainSpec:
     return resolve(validate(TrainSpec, {"model": options, **training}), plugin, data)
 

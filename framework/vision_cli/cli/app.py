@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from vision_cli.cli import data, manage, plugins, predict, runs, submit, workers
+from vision_cli.cli import data, manage, plugins, predict, runs, ship, submit, workers
 from vision_cli.cli.output import say, tell
 from vision_cli.errors import VisionError, redact
 
@@ -21,6 +21,7 @@ runs.app.add_typer(manage.app)
 app.add_typer(submit.app, name="submit")
 app.add_typer(runs.app, name="runs")
 app.add_typer(predict.app)
+app.add_typer(ship.app)
 app.add_typer(data.app, name="data")
 app.add_typer(data.cache, name="cache")
 app.add_typer(plugins.app, name="plugins")

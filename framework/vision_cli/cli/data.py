@@ -36,9 +36,7 @@ _MOST_LISTED, _MOST_CLASSES = 10, 50
 @with_flags(TrainSpec, without=[name for name in TrainSpec.model_fields if name not in _AUDIT_FLAGS])
 def check(
     path: Annotated[str, typer.Argument(help="A folder, archive, label table or s3:// URL.")],
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write a page with thumbnails.")
-    ] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with thumbnails.")] = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
@@ -50,9 +48,9 @@ def check(
     print_json(audit.as_dict()) if as_json else _print(audit)
     if html:
         from vision_cli.reports.audit_page import audit_page
-        from vision_cli.reports.pages import save_page
 
-        tell(f"Wrote {save_page(audit_page(audit), html)}")
+        html.write_bytes(audit_page(audit))
+        tell(f"Wrote {html}")
     raise typer.Exit(audit.refusal is not None)
 
 
@@ -68,16 +66,10 @@ def _listed(title: str, lines: Sequence[str]) -> None:
 def _print(audit: "Audit") -> None:
     counts = audit.counts
     images = sum(counts[split] for split in SPLITS)
-    say(
-        f"Dataset {audit.catalog.plugin.name}: {plural(images, 'image')} in {plural(len(audit.by_class), 'class')}."
-    )
+    say(f"Dataset {audit.catalog.plugin.name}: {plural(images, 'image')} in {plural(len(audit.by_class), 'class')}.")
     for note in audit.notes:
         say(note)
-    say(
-        "Sizes: "
-        + ", ".join(f"{name} {width}×{height}" for name, (width, height) in audit.sizes.items())
-        + "."
-    )
+    say("Sizes: " + ", ".join(f"{name} {width}×{height}" for name, (width, height) in audit.sizes.items()) + ".")
     say(f"The largest class is {audit.imbalance:.1f} times the smallest.\n")
     rows = [
         [name, *(f"{n:,}" for n in (*by_split.values(), sum(by_split.values())))]
@@ -108,17 +100,13 @@ def _print(audit: "Audit") -> None:
 
 
 @app.command()
-def push(
-    path: Annotated[str, typer.Argument(help="A folder or an archive.")], as_json: AsJson = False
-) -> None:
+def push(path: Annotated[str, typer.Argument(help="A folder or an archive.")], as_json: AsJson = False) -> None:
     """Upload a dataset to the shared storage, once, and print its URL for --data."""
     with progress_line() as progress:
         pushed = client().push_data(path, progress=progress)
     if as_json:
         return print_json(asdict(pushed))
-    tell(
-        f"{'Uploaded' if pushed.uploaded else 'Already there:'} {plural(pushed.files, 'file')}, {size(pushed.bytes)}."
-    )
+    tell(f"{'Uploaded' if pushed.uploaded else 'Already there:'} {plural(pushed.files, 'file')}, {size(pushed.bytes)}.")
     tell(f"Next: {command('submit', 'train', '--plugin', 'resnet_small', '--data', pushed.url)}")
     return say(pushed.url)
 
@@ -130,9 +118,7 @@ def show(as_json: AsJson = False) -> None:
     if as_json:
         print_json(usage)
     else:
-        say(
-            f"{usage['path']} holds {size(usage['bytes'])} of at most {size(usage['limit'])} (VISION_CACHE_GB)."
-        )
+        say(f"{usage['path']} holds {size(usage['bytes'])} of at most {size(usage['limit'])} (VISION_CACHE_GB).")
         print_table(["Kind", "Size"], ([kind, size(count)] for kind, count in usage["kinds"].items()))
 
 

@@ -12,7 +12,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from vision_cli.errors import VisionError
-from vision_cli.spec import MODEL, SWEEP, Options, length_of
+from vision_cli.spec import MODEL, SWEEP, Options, flag_of, length_of
 
 Command = Callable[..., None]
 _METAVARS = {
@@ -36,12 +36,6 @@ def type_name(field: FieldInfo) -> str:
     if get_origin(kind) is Literal:
         return " | ".join(map(str, get_args(kind)))
     return {"tuple": "list", "dict": "table"}.get(name := getattr(kind, "__name__", str(kind)), name)
-
-
-def flag_of(name: str, field: FieldInfo) -> tuple[str | None, str]:
-    """The option's group in --help, or None if it has no flag; and its flag."""
-    extra: Any = field.json_schema_extra
-    return extra["group"], extra["flag"] or f"--{name.replace('_', '-')}"
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:

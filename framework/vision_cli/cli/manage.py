@@ -73,9 +73,7 @@ def delete(
 
 @app.command()
 def prune(
-    older_than: Annotated[
-        str, typer.Option(metavar="AGE", help="Runs that ended longer ago than this, as 30d.")
-    ],
+    older_than: Annotated[str, typer.Option(metavar="AGE", help="Runs that ended longer ago than this, as 30d.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be freed.")] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -90,9 +90,7 @@ def print_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         if not isinstance(value, str):
             return value
         # A spreadsheet would run these as formulas.
-        formula = value.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(
-            r"[-+]?\d+(\.\d+)?", value
-        )
+        formula = value.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]?\d+(\.\d+)?", value)
         return "'" * formula + safe(value)
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -105,22 +103,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     from rich.cells import cell_len
 
     cells = [
-        ["-" if v is None else safe(v).replace("\n", " ").replace("\t", " ") for v in row]
-        for row in [header, *rows]
+        ["-" if v is None else safe(v).replace("\n", " ").replace("\t", " ") for v in row] for row in [header, *rows]
     ]
     columns = list(zip(*cells, strict=True))
     widths = [max(map(cell_len, column)) for column in columns]
-    numeric = [
-        all(map(_NUMBER.fullmatch, filter(None, column[1:]))) and any(column[1:]) for column in columns
-    ]
+    numeric = [all(map(_NUMBER.fullmatch, filter(None, column[1:]))) and any(column[1:]) for column in columns]
     for number, row in enumerate(cells):
         line = []
         for text, width, right in zip(row, widths, numeric, strict=True):
             padding = " " * (width - cell_len(text))
             styled = (
-                typer.style(text, fg=_COLOURS.get(text), bold=not number)
-                if not number or text in _COLOURS
-                else text
+                typer.style(text, fg=_COLOURS.get(text), bold=not number) if not number or text in _COLOURS else text
             )
             line.append(padding + styled if right else styled + padding)
         typer.echo("  ".join(line).rstrip())
@@ -136,9 +129,7 @@ def progress_line(*, plain: bool = False) -> Iterator["Progress"]:
             nonlocal last
             if not plain and time.monotonic() - last > _PLAIN_PROGRESS_SECONDS:
                 last = time.monotonic()
-                tell(
-                    f"{phase.capitalize()}{f': {done:,} of {total:,}' if total else f': {done:,}' * bool(done)}"
-                )
+                tell(f"{phase.capitalize()}{f': {done:,} of {total:,}' if total else f': {done:,}' * bool(done)}")
 
         yield line
         return

@@ -15,9 +15,7 @@ from vision_cli.errors import VisionError
 app = typer.Typer(help="List, inspect, write and check plugins.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(help="The plugin's name.")]
-Options = Annotated[
-    list[str] | None, typer.Option("-P", "-D", metavar="KEY=VALUE", help="An option of the plugin.")
-]
+Options = Annotated[list[str] | None, typer.Option("-P", "-D", metavar="KEY=VALUE", help="An option of the plugin.")]
 
 
 @app.command("list")
@@ -58,9 +56,7 @@ def show(
     about: dict[str, Any] = {"name": name, "kind": plugin.kind, "summary": plugin.summary, "options": known}
     about["defaults"] = dict(plugin.training)
     if plugin.kind == "dataset" and (given or img_size):
-        raise VisionError(
-            "Options change only how a model is shown. To try a dataset's, use `plugins check`."
-        )
+        raise VisionError("Options change only how a model is shown. To try a dataset's, use `plugins check`.")
     if plugin.kind == "model" and all(key in given or not f.is_required() for key, f in fields.items()):
         from vision_cli.authoring.summary import EXAMPLE, example_config, example_network, layers_of
 
@@ -89,9 +85,7 @@ def show(
 def _print(about: dict[str, Any]) -> None:
     say(f"{about['name']} ({about['kind']}): {about['summary']}\n")
     if about["options"]:
-        rows = (
-            [o["name"], o["type"], "required" if o["required"] else o["default"]] for o in about["options"]
-        )
+        rows = ([o["name"], o["type"], "required" if o["required"] else o["default"]] for o in about["options"])
         print_table([f"Option ({'-P' if about['kind'] == 'model' else '-D'})", "Type", "Default"], rows)
         say()
     if about["defaults"]:

@@ -1,8 +1,10 @@
 """`vision-cli predict`."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -19,7 +21,7 @@ from vision_cli.cli.output import (
     tell,
 )
 from vision_cli.cli.submit import ModelArgument
-from vision_cli.errors import plural
+from vision_cli.errors import VisionError, plural
 from vision_cli.reports.formats import percent
 
 if TYPE_CHECKING:
@@ -35,51 +37,79 @@ def predict(
     model: ModelArgument,
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
     top_k: Annotated[int, typer.Option("--top-k", "-k", min=1, help="How many classes to list.")] = 3,
+    min_confidence: Annotated[float, typer.Option(min=0, max=1, help="Answer 'unsure' below this.")] = 0,
+    sort_into: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Copy the images into a folder per class.")
+    ] = None,
+    explain: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a heat map for each image.")] = None,
     device: Device = "auto",
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
     """Label images on this machine. A bad file gets an error row, and the rest go on."""
     one_format(as_json, as_csv)
+    outputs = [folder for folder in (sort_into, explain) if folder]
+    if clash := {Path(path).resolve() for path in paths} & {folder.resolve() for folder in outputs}:
+        raise VisionError(f"{clash.pop()} is both read and written. Write to a folder of its own; it may be inside.")
     predictor = client().predictor(model, device)
-    top_k, counts = min(top_k, len(predictor.classes)), {"done": 0, "bad": 0}
+    from vision_cli.inference.filing import Explainer, Sorter
+
+    sorter, explainer = sort_into and Sorter(sort_into, predictor.classes), explain and Explainer(explain)
+    top_k, counts = min(top_k, len(predictor.classes)), Counter[str]()
 
     with progress_line(plain=sys.stdout.isatty() and (as_json or as_csv)) as progress:
 
-        def results() -> Iterator["Prediction"]:
-            for prediction in predictor.stream(paths, top_k, progress=progress):
-                counts["done"] += 1
-                counts["bad"] += prediction.error is not None
-                yield prediction
+        def results() -> Iterator[tuple["Prediction", dict[str, str]]]:
+            for prediction in predictor.stream(paths, top_k, min_confidence, progress=progress, ignore=outputs):
+                files = {
+                    "copy": sorter and sorter.copy(prediction),
+                    "heat_map": explainer and explainer.draw(predictor, prediction),
+                }
+                written = {kind: str(path) for kind, path in files.items() if path}
+                counts.update(["done", *written, *["bad"] * bool(prediction.error)])
+                yield prediction, written
 
         stream = results()
         if as_json:
-            print_json_list(prediction.as_dict() for prediction in stream)
+            print_json_list(prediction.as_dict() | written for prediction, written in stream)
         elif as_csv:
-            others = [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in ("label", "confidence")]
-            print_csv(["path", "label", "confidence", *others, "error"], (_csv_row(p, top_k) for p in stream))
+            others = [
+                f"{name}_{rank}"
+                for rank in range(1 if min_confidence else 2, top_k + 1)
+                for name in ("label", "confidence")
+            ]
+            print_csv(
+                ["path", "label", "confidence", *others, "error"],
+                (_csv_row(p, len(others)) for p, _ in stream),
+            )
         else:
-            while rows := [_table_row(prediction) for prediction in islice(stream, _TABLE_ROWS)]:
+            while rows := [_table_row(prediction) for prediction, _ in islice(stream, _TABLE_ROWS)]:
                 print_table(["Image", "Label", "Confidence", "Also"], rows)
+    for kind, noun, folder in (("copy", "sorted file", sort_into), ("heat_map", "heat map", explain)):
+        if folder:
+            tell(f"{plural(counts[kind], noun)} in {folder}.")
     if counts["bad"]:
         tell(f"{counts['bad']:,} of {plural(counts['done'], 'file')} could not be read.")
-    if counts["bad"] == counts["done"]:
-        raise typer.Exit(1)
+    raise typer.Exit(counts["bad"] == counts["done"])
 
 
-def _csv_row(prediction: "Prediction", top_k: int) -> list[Any]:
-    others = [value for label, confidence in prediction.top[1:] for value in (label, round(confidence, 6))]
+def _csv_row(prediction: "Prediction", others: int) -> list[Any]:
+    ranked: list[Any] = [value for label, confidence in prediction.top for value in (label, round(confidence, 6))]
     confidence = prediction.confidence and round(prediction.confidence, 6)
     return [
         prediction.path,
         prediction.label,
         confidence,
-        *(others or [None] * 2 * (top_k - 1)),
+        *(ranked[len(ranked) - others :] or [None] * others),
         prediction.error,
     ]
 
 
 def _table_row(prediction: "Prediction") -> list[Any]:
-    others = ", ".join(f"{label} {percent(confidence)}" for label, confidence in prediction.top[1:])
-    also = f"error: {prediction.error}" if prediction.error else others
+    others = prediction.top if prediction.unsure else prediction.top[1:]
+    also = (
+        f"error: {prediction.error}"
+        if prediction.error
+        else ", ".join(f"{label} {percent(share)}" for label, share in others)
+    )
     return [prediction.path, prediction.label, percent(prediction.confidence), also]

@@ -23,7 +23,7 @@ from vision_cli.cli.output import (
 from vision_cli.cli.submit import one_mode, print_config
 from vision_cli.cli.summary import describe, follow
 from vision_cli.errors import VisionError, plural
-from vision_cli.reports.formats import duration, percent, shown_metric
+from vision_cli.reports.formats import data_name, duration, percent, shown_metric
 
 if TYPE_CHECKING:
     from vision_cli.store.records import Run
@@ -42,25 +42,15 @@ def list_runs(
     dataset: Annotated[str | None, typer.Option(help="Only runs on this dataset plugin or path.")] = None,
     tag: Annotated[list[str] | None, typer.Option(help="Only runs with this tag. Repeatable.")] = None,
     user: Annotated[str | None, typer.Option(help="Only this user's runs.")] = None,
-    since: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Only runs newer than this, as 12h or 7d.")
-    ] = None,
+    since: Annotated[str | None, typer.Option(metavar="AGE", help="Only runs newer than this, as 12h or 7d.")] = None,
     older_than: Annotated[str | None, typer.Option(metavar="AGE", help="Only runs older than this.")] = None,
-    parent: Annotated[
-        int | None, typer.Option(min=1, max=2**31 - 1, help="List this run's folds or trials.")
-    ] = None,
-    children: Annotated[
-        bool, typer.Option("--children", help="List folds and trials among the rest.")
-    ] = False,
-    sort: Annotated[
-        str | None, typer.Option(metavar="METRIC", help="Best first by a metric, as val_accuracy.")
-    ] = None,
+    parent: Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="List this run's folds or trials.")] = None,
+    children: Annotated[bool, typer.Option("--children", help="List folds and trials among the rest.")] = False,
+    sort: Annotated[str | None, typer.Option(metavar="METRIC", help="Best first by a metric, as val_accuracy.")] = None,
     reverse: Annotated[bool, typer.Option("--reverse", help="Oldest or worst first.")] = False,
     limit: Annotated[
         int | None,
-        typer.Option(
-            min=0, max=10**9, help=f"At most this many; 0 for all. A table shows {_PAGE}, JSON and CSV all."
-        ),
+        typer.Option(min=0, max=10**9, help=f"At most this many; 0 for all. A table shows {_PAGE}, JSON and CSV all."),
     ] = None,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
@@ -88,11 +78,7 @@ def list_runs(
         _csv(runs)
     elif not runs:
         filtered = any((status, plugin, dataset, tag, user, since, older_than, parent))
-        tell(
-            "No run matches."
-            if filtered
-            else "No runs yet. Try `vision-cli submit train --plugin resnet_small`."
-        )
+        tell("No run matches." if filtered else "No runs yet. Try `vision-cli submit train --plugin resnet_small`.")
     else:
         _table(runs[:_PAGE] if paged else runs, sort)
         if paged and len(runs) > _PAGE:
@@ -100,21 +86,14 @@ def list_runs(
 
 
 def _table(runs: list["Run"], sort: str | None) -> None:
-    metrics = list(
-        dict.fromkeys(["val_accuracy", "test_accuracy", *([sort] if sort and sort != "id" else [])])
-    )
+    metrics = list(dict.fromkeys(["val_accuracy", "test_accuracy", *([sort] if sort and sort != "id" else [])]))
 
     def row(run: "Run") -> list[Any]:
-        data = (
-            Path(run.config["data"]).name
-            if run.config.get("data") and run.dataset in (None, "folder", "table", "filenames")
-            else run.dataset
-        )
         epochs = f"{run.epoch}/{run.config['epochs']}" if run.epoch and "epochs" in run.config else None
         note = [
             run.name,
             *(f"@{alias}" for alias in run.aliases),
-            run.children and f"({plural(len(run.children), 'trial' if run.kind == 'sweep' else 'fold')})",
+            plural(len(run.children), "trial" if run.kind == "sweep" else "fold") if run.children else None,
             run.waiting_for and f"waiting: {run.waiting_for}",
         ]
         values = run.metrics | {"val_accuracy": run.metrics.get("cv_accuracy", run.metrics["val_accuracy"])}
@@ -125,7 +104,7 @@ def _table(runs: list["Run"], sort: str | None) -> None:
             run.kind,
             run.state,
             run.plugin,
-            data,
+            data_name(run),
             epochs,
             *scores,
             duration(run.seconds),
@@ -133,12 +112,8 @@ def _table(runs: list["Run"], sort: str | None) -> None:
             " ".join(filter(None, note)),
         ]
 
-    titles = [
-        name.removesuffix("_accuracy").capitalize() if i < 2 else name for i, name in enumerate(metrics)
-    ]
-    print_table(
-        ["Run", "Kind", "Status", "Plugin", "Data", "Epoch", *titles, "Took", "Age", "Notes"], map(row, runs)
-    )
+    titles = [name.removesuffix("_accuracy").capitalize() if i < 2 else name for i, name in enumerate(metrics)]
+    print_table(["Run", "Kind", "Status", "Plugin", "Data", "Epoch", *titles, "Took", "Age", "Notes"], map(row, runs))
 
 
 def _csv(runs: list["Run"]) -> None:
@@ -176,12 +151,8 @@ def _csv(runs: list["Run"]) -> None:
 @app.command()
 def show(
     run: RunArgument,
-    config: Annotated[
-        bool, typer.Option("--config", help="Print a config file that repeats the run.")
-    ] = False,
-    source: Annotated[
-        bool, typer.Option("--source", help="Print the model plugin's source as it was.")
-    ] = False,
+    config: Annotated[bool, typer.Option("--config", help="Print a config file that repeats the run.")] = False,
+    source: Annotated[bool, typer.Option("--source", help="Print the model plugin's source as it was.")] = False,
     skipped: Annotated[bool, typer.Option("--skipped", help="List every file that was left out.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -190,9 +161,7 @@ def show(
     vision = client()
     found = vision.run(run)
     if config and found.kind == "eval":
-        raise VisionError(
-            f"Run {found.id} is an evaluation, which takes no config file. --json has its settings."
-        )
+        raise VisionError(f"Run {found.id} is an evaluation, which takes no config file. --json has its settings.")
     if config:
         print_config(found.config, as_json)
     elif source:
@@ -210,9 +179,7 @@ def show(
 @app.command()
 def logs(
     run: RunArgument,
-    follow_log: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")
-    ] = False,
+    follow_log: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print a run's log, with whatever its plugins printed."""
@@ -272,8 +239,7 @@ def compare(
     for name in groups[0].metrics:
         spreads = [group.deviations.get(name) for group in groups]
         cells = [
-            shown_metric(name, group.metrics[name])
-            + ("" if spread is None else f" ± {shown_metric(name, spread)}")
+            shown_metric(name, group.metrics[name]) + ("" if spread is None else f" ± {shown_metric(name, spread)}")
             for group, spread in zip(groups, spreads, strict=True)
         ]
         rows.append([name, *cells])
@@ -291,4 +257,18 @@ def plot(
 ) -> None:
     """Draw the training and validation curves of one or more runs."""
     path = client().plot(runs, output)
+    print_json({"path": str(path)}) if as_json else say(path)
+
+
+@app.command()
+def report(
+    run: RunArgument,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default, run-ID.html.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write one HTML page with a run's curves, mistakes, likely wrong labels and calibration."""
+    vision = client()
+    run_id = vision.run(run).id
+    path = output or Path(f"run-{run_id}.html")
+    path.write_bytes(vision.report(run_id))
     print_json({"path": str(path)}) if as_json else say(path)

@@ -17,9 +17,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Train a model, evaluate one, or search for the best options.", no_args_is_help=True)
 
-ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run's id, an alias, a model file or 'latest'.")
-]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A run's id, an alias, a model file or 'latest'.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return at once, without following the run.")]
 Foreground = Annotated[
     bool, typer.Option("--foreground", help="Run in this terminal: breakpoint() works and Ctrl-C cancels.")
@@ -73,9 +71,7 @@ def train(
         tell("\n".join(about_data))
         print_config(resolved, as_json)
     else:
-        queued(
-            vision, vision.submit_train(config, foreground=foreground, **options), detach, as_json, foreground
-        )
+        queued(vision, vision.submit_train(config, foreground=foreground, **options), detach, as_json, foreground)
 
 
 @app.command()

@@ -30,10 +30,8 @@ def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = F
                 for text in texts:
                     tell(text)
                 # A local worker needs a moment to appear, which is not worth a message.
-                expected = client.settings.embedded and run.queue == "default" or foreground
-                if run.waiting_for not in (None, told) and not (
-                    expected and "paused" not in str(run.waiting_for)
-                ):
+                expected = (client.settings.embedded and run.queue == "default") or foreground
+                if run.waiting_for not in (None, told) and not (expected and "paused" not in str(run.waiting_for)):
                     tell(f"Waiting: {(told := run.waiting_for)}.")
                 step = run.progress or {"phase": run.state, "done": 0, "total": 0}
                 progress("stalled" if run.stalled else step["phase"], step["done"], step["total"])
@@ -107,16 +105,12 @@ def _children(client: "Client", run: "Run") -> None:
         for e in board.entries
     ]
     say()
-    print_table(
-        ["Run", "Name", "Status", "Epochs", board.metric, *board.settings, ""], rows[:_MOST_CLASS_ROWS]
-    )
+    print_table(["Run", "Name", "Status", "Epochs", board.metric, *board.settings, ""], rows[:_MOST_CLASS_ROWS])
     if len(rows) > _MOST_CLASS_ROWS:
         say(f"and {len(rows) - _MOST_CLASS_ROWS:,} more: {command('runs', 'list', '--parent', run.id)}")
     say()
     for setting in board.settings:
-        best = ", ".join(
-            f"{value}: {shown_metric(board.metric, score)}" for value, score in board.best_by(setting)
-        )
+        best = ", ".join(f"{value}: {shown_metric(board.metric, score)}" for value, score in board.best_by(setting))
         _fields({f"Best by {setting}": best})
     if "winner" in run.results:
         _fields({"Winner": f"run {run.results['winner']}"})
@@ -142,9 +136,7 @@ def _scores(run: "Run") -> None:
             for name in ("accuracy", "accuracy_low", "accuracy_high", "balanced_accuracy", "top5_accuracy")
         )
         images = sum(row["support"] for row in run.results[split]["per_class"])
-        text = (
-            f"{percent(accuracy)} (95% interval {percent(low)} to {percent(high)}, {plural(images, 'image')})"
-        )
+        text = f"{percent(accuracy)} (95% interval {percent(low)} to {percent(high)}, {plural(images, 'image')})"
         text += f", balanced {percent(balanced)}" + (f", top-5 {percent(top5)}" if top5 is not None else "")
         if split == "cv":
             text += f"; folds {percent(run.metrics['cv_accuracy_mean'])} ± {percent(run.metrics['cv_accuracy_std'])}"
@@ -187,23 +179,15 @@ def _classes(run: "Run", *, always: bool) -> None:
 
 def _ending(run: "Run") -> None:
     if run.checkpoint:
-        epoch = (
-            ""
-            if run.best_epoch is None
-            else f" (epoch {run.best_epoch})"
-            if run.best_epoch
-            else " (solved head)"
-        )
+        epoch = "" if run.best_epoch is None else f" (epoch {run.best_epoch})" if run.best_epoch else " (solved head)"
         _fields({"Checkpoint": run.checkpoint + epoch})
     for advice in run.results.get("advice", []):
         say(f"  {advice}")
     if run.status != "succeeded":
         return
     data = run.config.get("data")
-    if run.kind == "eval":
-        following = command("runs", "predictions", run.id, "--wrong")
-    elif data and run.dataset in ("folder", "filenames") and os.path.isdir(data):
+    if run.kind != "eval" and data and run.dataset in ("folder", "filenames") and os.path.isdir(data):
         following = command("predict", run.id, data)
     else:
-        following = command("submit", "eval", run.id)
+        following = command("runs", "report", run.id)
     _fields({"Next": following})

@@ -27,14 +27,10 @@ def worker(
     ] = None,
     devices: Annotated[
         list[str] | None,
-        typer.Option(
-            "--devices", "--device", help="GPU numbers, cpu or mps, as 0,1 or cpu,cpu. By default, all GPUs."
-        ),
+        typer.Option("--devices", "--device", help="GPU numbers, cpu or mps, as 0,1 or cpu,cpu. By default, all GPUs."),
     ] = None,
     gpus: Annotated[int, typer.Option(min=1, help="GPUs per worker, for runs that ask for several.")] = 1,
-    threads: Annotated[
-        int | None, typer.Option(min=1, help="Threads per worker. By default, an equal share.")
-    ] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="Threads per worker. By default, an equal share.")] = None,
 ) -> None:
     """Run a worker for each device, until stopped. Without a cluster, submit does this for you."""
     from vision_cli.jobs.local import DEFAULT_QUEUE, environment, worker_command
@@ -49,10 +45,16 @@ def worker(
         os.execve(commands[0][0], commands[0], environment())
     # In sessions of their own, so that Ctrl-C reaches each of them once, from here.
     processes = [subprocess.Popen(command, env=environment(), start_new_session=True) for command in commands]
+
+    def pass_on(*_: object) -> None:
+        for process in processes:
+            process.terminate()
+
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
-            signal.signal(number, lambda *_: [process.terminate() for process in processes])
-    raise typer.Exit(any([process.wait() for process in processes]))
+            signal.signal(number, pass_on)
+    codes = [process.wait() for process in processes]
+    raise typer.Exit(any(codes))
 
 
 @app.command("list")
@@ -78,9 +80,7 @@ def stop(
 ) -> None:
     """Stop workers. A run in progress is checkpointed and goes back to the queue."""
     stopped = client().stop_workers(*names or [], drain=drain, wait=wait)
-    print_json(stopped) if as_json else say(
-        f"{'Stopped' if wait else 'Stopping'} {plural(len(stopped), 'worker')}."
-    )
+    print_json(stopped) if as_json else say(f"{'Stopped' if wait else 'Stopping'} {plural(len(stopped), 'worker')}.")
 
 
 @db.command()
@@ -102,7 +102,5 @@ def doctor(as_json: AsJson = False) -> None:
     if as_json:
         print_json([asdict(finding) for finding in findings])
     else:
-        print_table(
-            ["Part", "State", "Detail"], [[f.part, "ok" if f.ok else "problem", f.message] for f in findings]
-        )
+        print_table(["Part", "State", "Detail"], [[f.part, "ok" if f.ok else "problem", f.message] for f in findings])
     raise typer.Exit(not all(finding.ok for finding in findings))

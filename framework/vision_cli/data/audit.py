@@ -120,7 +120,7 @@ def audit(spec: TrainSpec, cache: Cache, progress: Progress) -> Audit:
         refusal = str(error)
     table = np.zeros((len(kept.names), len(SPLITS)), np.int64)
     np.add.at(table, (kept.labels, splits), 1)
-    by_class = {
+    by_class: dict[str, dict[str, int]] = {
         name: dict(zip(SPLITS, row, strict=True))
         for name, row in zip(kept.names, table.tolist(), strict=True)
         if any(row)

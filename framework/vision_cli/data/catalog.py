@@ -87,14 +87,10 @@ class Catalog:
             return self
         gone = [Skipped(self.ids[row], reason) for row, reason in sorted(reasons.items())]
         kept = self.select(np.delete(np.arange(len(self)), list(reasons)))
-        return replace(
-            kept, skipped=self.skipped + gone, unreadable=self.unreadable + (gone if unreadable else [])
-        )
+        return replace(kept, skipped=self.skipped + gone, unreadable=self.unreadable + (gone if unreadable else []))
 
 
-def _open(
-    spec: DataSpec, cache: Cache, progress: Progress, plugin: Plugin | None
-) -> tuple[Plugin, Path | None]:
+def _open(spec: DataSpec, cache: Cache, progress: Progress, plugin: Plugin | None) -> tuple[Plugin, Path | None]:
     """The dataset plugin that a spec means, and the local root to give it."""
     root = local_root(spec.data, cache, progress) if spec.data else None
     if plugin is None and root is not None and not spec.dataset:
@@ -166,9 +162,7 @@ def scan(
 def _class_rules(spec: DataSpec) -> tuple[dict[str, str], set[str]]:
     renames = {class_name(old): class_name(new) for old, new in spec.rename_class.items()}
     if "" in renames.values():
-        raise VisionError(
-            "--rename-class needs a new name, as OLD=NEW. To drop a class, use --exclude-class."
-        )
+        raise VisionError("--rename-class needs a new name, as OLD=NEW. To drop a class, use --exclude-class.")
     return renames, {class_name(name) for name in spec.exclude_class}
 
 
@@ -235,9 +229,7 @@ def _ids(samples: list[Sample], root: Path | None) -> list[str]:
     ids = [default(i, s.image) if s.id is None else str(s.id) for i, s in enumerate(samples)]
     if len(set(ids)) < len(ids):
         values, counts = np.unique(np.array(ids, object), return_counts=True)
-        raise VisionError(
-            f"The dataset lists these samples more than once: {some(list(values[counts > 1]))}."
-        )
+        raise VisionError(f"The dataset lists these samples more than once: {some(list(values[counts > 1]))}.")
     return ids
 
 

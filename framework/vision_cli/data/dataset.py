@@ -52,9 +52,7 @@ class Dataset:
             "counts": counts | {"skipped": len(self.catalog.skipped)},
             "notes": self.catalog.notes,
             "fingerprint": self.fingerprint(),
-            "split_fingerprints": {
-                name: self.fingerprint(i) for i, name in enumerate(SPLITS) if counts[name]
-            },
+            "split_fingerprints": {name: self.fingerprint(i) for i, name in enumerate(SPLITS) if counts[name]},
         }
 
     def in_words(self) -> list[str]:
@@ -67,9 +65,7 @@ class Dataset:
         by_reason: dict[str, list[str]] = {}
         for item in self.catalog.skipped:
             by_reason.setdefault(item.reason.partition(":")[0], []).append(item.path)
-        lines += [f"Left out {len(paths):,} ({why}): {some(paths, 3)}." for why, paths in by_reason.items()][
-            :10
-        ]
+        lines += [f"Left out {len(paths):,} ({why}): {some(paths, 3)}." for why, paths in by_reason.items()][:10]
         return lines
 
 
@@ -102,9 +98,7 @@ def for_folds(dataset: Dataset, count: int, fold: int | None, seen: NDArray[np.u
     units = units_of(catalog.digests, catalog.groups)
     free = pooled & ~np.isin(units, units[np.isin(catalog.digests, seen)])
     if (available := len(np.unique(units[free]))) < count:
-        raise VisionError(
-            f"{count} folds need as many different images or groups, and there are {available}."
-        )
+        raise VisionError(f"{count} folds need as many different images or groups, and there are {available}.")
     if fold is None:
         note = f"Train and val are pooled, and divided into {count} folds."
         return replace(

@@ -27,6 +27,7 @@ MAX_PIXELS = 300_000_000
 MAX_FILE_BYTES = 2**31
 # Grey, so that both black and white strokes on a transparent ground stay visible.
 BACKGROUND = 128
+REDUCING_GAP = 3.0
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
 _GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
@@ -93,9 +94,7 @@ def read(image: Any) -> Source:
     array = np.asarray(image)
     array = array[..., None] if array.ndim == 2 else array
     if array.ndim != 3 or array.shape[2] > 4 or not array.size or array.dtype.kind not in "buif":
-        raise Unreadable(
-            f"not an image array: expected H×W or H×W×C with up to 4 channels, not {array.shape}"
-        )
+        raise Unreadable(f"not an image array: expected H×W or H×W×C with up to 4 channels, not {array.shape}")
     return np.ascontiguousarray(array * np.uint8(255) if array.dtype == bool else array)
 
 
@@ -123,8 +122,9 @@ def digest_of(source: Source) -> int:
 
 
 def looks_like_an_image(path: str) -> bool:
-    with suppress(Exception):
-        return os.path.isfile(path) and Image.open(path, formats=_FORMATS).close() is None
+    if os.path.isfile(path):
+        with suppress(Exception), Image.open(path, formats=_FORMATS):
+            return True
     return False
 
 
@@ -139,43 +139,48 @@ def inspect(source: Source) -> Facts:
         return Facts(digest_of(source), width, height, channels >= 3, *extremes)
 
 
-def decode(source: Source, rule: DecodeRule) -> Pixels:
+def draft_size(size: int) -> int:
+    """The least side to decode at. A margin over the target keeps the resize smooth."""
+    return size * 3 // 2
+
+
+def decode(source: Source, rule: DecodeRule, max_pixels: int = MAX_PIXELS) -> Pixels:
     """The whole picture as a viewer shows it, resized to size×size×channels."""
     shape = (rule.size, rule.size, rule.channels)
     if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape == shape:
         return source
-    with _reasons():
-        image = _open(source)
+    with _reasons(max_pixels):
+        image = _open(source, max_pixels)
         if not isinstance(image, Image.Image):
             array = image if image.dtype == np.uint8 else deep.to_8_bits(image, rule.value_range)
             image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
         # JPEG can decode at a fraction of its size, and HEIC may hold a smaller copy.
-        drafted = image.draft(None, (rule.size * 3 // 2,) * 2)
+        drafted = image.draft(None, (draft_size(rule.size),) * 2)
         with _one_huge_image_at_a_time if image.width * image.height > _HUGE_PIXELS else nullcontext():
             small = _flattened(image)
             if small.size != shape[:2] or drafted:
                 box = drafted[1] if drafted else None
-                small = small.resize(shape[:2], Image.Resampling.BILINEAR, box, reducing_gap=3.0)
+                small = small.resize(shape[:2], Image.Resampling.BILINEAR, box, reducing_gap=REDUCING_GAP)
         small = _upright(_as_shown(small, image), image)
         mode = "L" if rule.channels == 1 else "RGB"
         return np.asarray(small if small.mode == mode else small.convert(mode)).reshape(shape)
 
 
 @contextmanager
-def _reasons() -> Iterator[None]:
+def _reasons(max_pixels: int = MAX_PIXELS) -> Iterator[None]:
     try:
         yield
     except (Unreadable, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise Unreadable(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels") from None
+        raise Unreadable(f"larger than the limit of {max_pixels // 10**6} megapixels") from None
     except VisionError as error:
         raise Unreadable(str(error)) from None
     except Exception as error:  # Decoders raise every kind of error on damaged files.
         raise Unreadable(f"damaged: {error}") from None
 
 
-def _open(source: Source) -> Image.Image | NDArray[Any]:
+def _open(source: Source, max_pixels: int = MAX_PIXELS) -> Image.Image | NDArray[Any]:
     """A lazy 8-bit image, or an array of anything deeper."""
     if not isinstance(source, bytes):
         return source
@@ -183,10 +188,12 @@ def _open(source: Source) -> Image.Image | NDArray[Any]:
         image = Image.open(io.BytesIO(source), formats=_FORMATS)
     except UnidentifiedImageError:
         if source[:4] in deep.TIFF_SIGNATURES:
-            return deep.read_tiff(source, MAX_PIXELS)
+            return deep.read_tiff(source, max_pixels)
         if source.lstrip()[:15].lower().startswith((b"<!doctype html", b"<html")):
             raise Unreadable("a web page, not an image") from None
         raise Unreadable("not an image in a known format" if source else "an empty file") from None
+    if image.width * image.height > max_pixels:
+        raise Image.DecompressionBombError
     if image.format == "JPEG" or not deep.is_deep(image):
         return image
     with _one_huge_image_at_a_time if image.width * image.height > _HUGE_PIXELS else nullcontext():

@@ -19,7 +19,7 @@ def is_deep(image: Image.Image) -> bool:
     if image.mode.startswith(("I", "F")):
         return True
     # Pillow opens 16-bit colour as 8-bit. Only the raw mode of its tiles tells.
-    tiles = getattr(image, "tile", ())
+    tiles: Any = getattr(image, "tile", None)
     return image.format in ("PNG", "TIFF") and image.mode != "CMYK" and ";16" in str(tiles[0].args)
 
 
@@ -77,7 +77,7 @@ def range_for(low: float, high: float) -> tuple[float, float]:
     """Widen the values seen to round figures, so that one more file seldom changes a dataset's rule."""
     if high <= low:
         return min(low, 0.0), max(high, 1.0)
-    step = 2.0 ** math.ceil(math.log2(high - low)) / 4
+    step = 2.0 ** math.ceil(math.log2(high - low)) / 16
     return math.floor(low / step) * step, math.ceil(high / step) * step
 
 

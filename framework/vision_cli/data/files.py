@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vision_cli.errors import VisionError
 from vision_cli.registry.contracts import Skipped
@@ -52,14 +54,13 @@ def is_junk(name: str) -> bool:
     return _JUNK.fullmatch(name) is not None
 
 
-def find_images(root: Path) -> ImageTree:
+def find_images(root: Path, ignore: Sequence[Path] = ()) -> ImageTree:
     """Walk a folder, following links but never a loop. Files with odd endings are judged by content."""
     if not root.is_dir():
-        raise VisionError(
-            f"{root} is not a folder. Expected a folder of images, an archive or a label table."
-        )
+        raise VisionError(f"{root} is not a folder. Expected a folder of images, an archive or a label table.")
     tree = ImageTree(root, {}, [])
-    _walk(tree, (), frozenset())
+    # A folder to ignore is treated as one that is already being walked.
+    _walk(tree, (), frozenset((s.st_dev, s.st_ino) for s in map(os.stat, ignore)))
     return tree
 
 
@@ -103,3 +104,20 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return entry.is_dir()
     except OSError:  # A link to itself.
         return False
+
+
+def expand(images: Any, ignore: Sequence[Path] = ()) -> Iterator[tuple[str, Any]]:
+    """One input or many, as images with names: their paths, or their positions if they have none."""
+    single = isinstance(images, str | bytes) or not isinstance(images, Iterable) or getattr(images, "ndim", 4) < 4
+    for position, image in enumerate([images] if single else images):
+        if not isinstance(image, str | os.PathLike):
+            yield f"#{position}", image
+        elif not os.path.isdir(image):
+            yield os.fspath(image), image
+        else:
+            tree = find_images(Path(image), ignore)
+            if not tree.folders:
+                yield os.fspath(image), Skipped("", "a folder with no images")
+            for folder in sorted(tree.folders):
+                yield from ((path, path) for path, _ in tree.files(folder))
+            yield from ((os.path.join(image, item.path), item) for item in tree.skipped)

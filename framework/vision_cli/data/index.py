@@ -14,9 +14,7 @@ from vision_cli.data import decode
 from vision_cli.data.cache import Cache, hold
 from vision_cli.data.parallel import Progress, spread
 
-FACTS = np.dtype(
-    [("digest", "u8"), ("width", "u4"), ("height", "u4"), ("colour", "?"), ("low", "f8"), ("high", "f8")]
-)
+FACTS = np.dtype([("digest", "u8"), ("width", "u4"), ("height", "u4"), ("colour", "?"), ("low", "f8"), ("high", "f8")])
 _RECORD = np.dtype([("stamp", "u8"), ("facts", FACTS)])
 # A file this new could change again within one tick of the file system's clock and keep its stamp.
 _SETTLED_NANOSECONDS = 2_000_000_000

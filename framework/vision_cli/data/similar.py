@@ -29,9 +29,7 @@ def _signatures(pixels: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any], 
     """Fine and coarse brightness patterns, and a 4×4 map of the colours."""
     count, size = pixels.shape[:2]
     planes = pixels.transpose(0, 3, 1, 2).astype(np.float32)
-    luma = np.tensordot(
-        np.array([0.3, 0.59, 0.11] if planes.shape[1] == 3 else [1], np.float32), planes, (0, 1)
-    )
+    luma = np.tensordot(np.array([0.3, 0.59, 0.11] if planes.shape[1] == 3 else [1], np.float32), planes, (0, 1))
     waves = _cosines(size, _FINE)
     # Photos are mostly slow changes, which unrelated ones share. Weighting by frequency evens that out.
     spectrum = waves @ luma @ waves.T * np.hypot(*np.mgrid[:_FINE, :_FINE]).astype(np.float32)
@@ -81,4 +79,4 @@ def similar_pairs(store: PixelStore, rows: Indices, aspects: NDArray[Any], progr
         confirmed.append(
             chunk[(likeness > _LEAST_LIKENESS) & (colour_gap < _MOST_COLOUR_GAP) & (stretch < _MOST_STRETCH)]
         )
-    return rows[np.concatenate(confirmed)]
+    return rows.take(np.concatenate(confirmed))

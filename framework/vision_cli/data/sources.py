@@ -89,9 +89,7 @@ def _fetched(url: str, cache: Cache, progress: Progress) -> Path:
         for start in range(0, len(names), 256):
             progress("downloading", start, len(names))
             chunk = names[start : start + 256]
-            filesystem.get(
-                chunk, [str(_inside(folder, name.removeprefix(base + "/"), url)) for name in chunk]
-            )
+            filesystem.get(chunk, [str(_inside(folder, name.removeprefix(base + "/"), url)) for name in chunk])
         return int(total)
 
     versions = [(name, info["size"], info.get("ETag") or info.get("mtime")) for name, info in files.items()]
@@ -144,6 +142,10 @@ def _members(archive: Path, check: Callable[[int, int], None]) -> Iterator[_Memb
                 raise VisionError(
                     f"{archive} holds the link '{member.name}' in place of its files. Pack it with `tar -h`."
                 )
+        # tarfile takes a cut or a damaged header for the end. The true end is blocks of zeros.
+        assert tar.fileobj is not None
+        if tar.fileobj.tell() < tar.offset + tarfile.BLOCKSIZE or any(tar.fileobj.read(2**20)):
+            raise EOFError("it ends early")
 
 
 def _unpack(archive: Path, folder: Path, cache: Cache, progress: Progress) -> int:
@@ -170,9 +172,7 @@ def _unpack(archive: Path, folder: Path, cache: Cache, progress: Progress) -> in
                 shutil.copyfileobj(source, target)
             written += member.size
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, KeyError) as error:
-        raise VisionError(
-            f"{archive} is damaged or incomplete ({error}). Copy or download it again."
-        ) from None
+        raise VisionError(f"{archive} is damaged or incomplete ({error}). Copy or download it again.") from None
     except (RuntimeError, OSError) as error:  # Encrypted, an unknown compression, or a full disk.
         raise VisionError(f"Cannot unpack {archive}: {error}") from None
     return written

@@ -27,7 +27,7 @@ def units_of(digests: NDArray[np.uint64], groups: Codes) -> NDArray[np.uint64]:
 def _least_within(sets: NDArray[Any], values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     least = np.full(sets.max() + 1, np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(least, sets, values)
-    return least[sets]
+    return least.take(sets)
 
 
 def stratify(

@@ -41,9 +41,7 @@ class State:
 
 
 class Saver:
-    def __init__(
-        self, plan: Plan, network: Network, listener: Listener, every_seconds: float, *, writes: bool
-    ) -> None:
+    def __init__(self, plan: Plan, network: Network, listener: Listener, every_seconds: float, *, writes: bool) -> None:
         self._writes = writes
         self.state = State()
         self.parts: Sequence[Any] = []  # Whatever else has a state_dict: optimisers and the loss scaler.

@@ -37,9 +37,7 @@ def select_images(
     other_data = bool(spec.data or spec.dataset)
     source = spec if other_data or own_data is None else own_data
     inherited = DataSpec(exclude_class=info.exclude_class, rename_class=info.rename_class)
-    listed = source.model_copy(
-        update={"exclude_class": spec.exclude_class, "rename_class": spec.rename_class}
-    )
+    listed = source.model_copy(update={"exclude_class": spec.exclude_class, "rename_class": spec.rename_class})
     catalog = scan(listed, cache, progress, inherited)
 
     given = set(catalog.given.tolist()) if other_data else set()
@@ -55,9 +53,7 @@ def select_images(
         catalog = _pinned_split(catalog, [row for row in pinned if row.split == on], on, spec)
 
     catalog = _scorable(catalog, info, None if split == TRAIN else model)
-    pixels, damaged = load_pixels(
-        catalog.images.tolist(), catalog.digests, info.preprocessing.rule, cache, progress
-    )
+    pixels, damaged = load_pixels(catalog.images.tolist(), catalog.digests, info.preprocessing.rule, cache, progress)
     kept = catalog.without(damaged, unreadable=True)
     refuse_unreadable(kept, spec.strict)
     dataset = Dataset(kept, info.classes, kept.targets(info.classes), np.full(len(kept), split))
@@ -67,15 +63,11 @@ def select_images(
 def _pinned_split(catalog: Catalog, rows: list[manifest.Pinned], on: str, spec: EvalSpec) -> Catalog:
     """Find the run's images by content, so that they may have been moved or renamed since."""
     if not rows:
-        raise VisionError(
-            f"Neither the data nor the model's run has a {on} split. Leave --on out, or name another."
-        )
+        raise VisionError(f"Neither the data nor the model's run has a {on} split. Leave --on out, or name another.")
     renames = spec.rename_class
     rows = [row for row in rows if not {row.label, renames.get(row.label)} & set(spec.exclude_class)]
     places: dict[tuple[str, str], list[int]] = {}
-    for place, (digest, index) in enumerate(
-        zip(catalog.digests.tolist(), catalog.labels.tolist(), strict=True)
-    ):
+    for place, (digest, index) in enumerate(zip(catalog.digests.tolist(), catalog.labels.tolist(), strict=True)):
         places.setdefault((f"{digest:016x}", catalog.names[index]), []).append(place)
     found, lost = [], []
     for row in rows:
@@ -110,9 +102,7 @@ def _scorable(catalog: Catalog, info: ModelInfo, held_out_from: Path | None) -> 
     return catalog.without(dict.fromkeys(seen, "the model was trained on it"))
 
 
-def evaluate(
-    model: Path, dataset: Dataset, pixels: PixelStore, device: torch.device, progress: Progress
-) -> Outcome:
+def evaluate(model: Path, dataset: Dataset, pixels: PixelStore, device: torch.device, progress: Progress) -> Outcome:
     network = load_network(model, device)
     rows, split = np.arange(len(dataset.targets)), SPLITS[dataset.splits[0]]
     logits = Runner(network, Feeder(pixels, device), ALONE, progress).logits(rows, "scoring")

@@ -18,12 +18,8 @@ def find_head(module: nn.Module, plugin: Plugin, num_classes: int) -> str | None
     """The name that the plugin gives, else that of the last layer with an output per class."""
     layers = dict(module.named_modules())
     if plugin.head is not None and plugin.head not in layers:
-        raise VisionError(
-            f"The plugin '{plugin.name}' names its head '{plugin.head}', but has no such layer."
-        )
-    fitting = [
-        n for n, m in layers.items() if isinstance(m, nn.Linear | nn.Conv2d) and len(m.weight) == num_classes
-    ]
+        raise VisionError(f"The plugin '{plugin.name}' names its head '{plugin.head}', but has no such layer.")
+    fitting = [n for n, m in layers.items() if isinstance(m, nn.Linear | nn.Conv2d) and len(m.weight) == num_classes]
     return plugin.head or (fitting[-1] if fitting else None)
 
 

@@ -71,6 +71,11 @@ class Loop:
     def run(self) -> None:
         config, state = self.config, self.state
         state.sums = state.sums.to(self.network.device)
+        if self.total_steps and config.progressive:
+            try:
+                self.network.logits([shrink(self.network.probe_pixels(), size_at(config, 0, self.total_steps))])
+            except (RuntimeError, AssertionError) as error:
+                raise VisionError("This model takes images of one size only. Use --set progressive=0.") from error
         try:
             while self.total_steps and state.epoch < config.epochs and not self._stalled():
                 rate = self._train_epoch()
@@ -174,11 +179,7 @@ class Loop:
         logits, probe = self.runner.logits(rows, "validating"), self.network.probe()
         if not (logits.isfinite().all() and probe.isfinite().all()):
             raise self._diverged()
-        metrics = (
-            score(logits.numpy(), self.dataset.targets[rows], self.dataset.classes).metrics
-            if len(rows)
-            else {}
-        )
+        metrics = score(logits.numpy(), self.dataset.targets[rows], self.dataset.classes).metrics if len(rows) else {}
         worth = (0.0, 0.0) if self.config.folds else merit(metrics, self.config.best_metric)
         if self.config.folds or state.best_epoch is None or worth > state.best_merit:
             state.best_epoch, state.best_merit, state.best_logits = epoch, worth, logits

@@ -45,7 +45,7 @@ class Muon(Optimizer):
     def _orthogonal(self, matrix: Tensor) -> Tensor:
         a, b, c = _NEWTON_SCHULZ
         tall = matrix.shape[0] > matrix.shape[1]
-        x = (matrix / (matrix.norm() + 1e-12)).to(self._dtype)
+        x: Tensor = (matrix / (matrix.norm() + 1e-12)).to(self._dtype)
         x = x.T if tall else x
         for _ in range(_NEWTON_SCHULZ_STEPS):
             gram = x @ x.T
@@ -62,9 +62,7 @@ def _within(parameter: str, module: str) -> bool:
     return parameter == module or parameter.startswith(module + ".")
 
 
-def make_optimizers(
-    module: nn.Module, config: TrainSpec, head: str | None, dtype: torch.dtype
-) -> list[Optimizer]:
+def make_optimizers(module: nn.Module, config: TrainSpec, head: str | None, dtype: torch.dtype) -> list[Optimizer]:
     """Each group's `peak_lr` is what the schedule scales."""
     rates = _own_rates(module, config, head)
     layers = [(n, m) for n, m in module.named_modules() if isinstance(m, nn.Linear | nn.Conv2d | nn.Conv1d)]
@@ -93,9 +91,7 @@ def make_optimizers(
     optimizers: list[Optimizer] = []
     if taken_by(True):
         # fp16 would overflow in the iteration.
-        optimizers.append(
-            Muon(taken_by(True), config.momentum, dtype if dtype == torch.bfloat16 else torch.float32)
-        )
+        optimizers.append(Muon(taken_by(True), config.momentum, dtype if dtype == torch.bfloat16 else torch.float32))
     if rest := taken_by(False):
         if config.optimizer == "sgd":
             optimizers.append(SGD(rest, momentum=config.momentum, fused=True))
@@ -117,5 +113,5 @@ def _own_rates(module: nn.Module, config: TrainSpec, head: str | None) -> dict[s
     if config.head_lr is None:
         return dict(config.group_lr)
     if head is None:
-        raise VisionError(f"head_lr needs a head. Name one in the plugin with @model_plugin(head=...).")
+        raise VisionError("head_lr needs a head. Name one in the plugin with @model_plugin(head=...).")
     return {**config.group_lr, head: config.head_lr}

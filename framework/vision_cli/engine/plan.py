@@ -56,7 +56,7 @@ class Plan:
 def read_start(path: Path | None) -> Start | None:
     if path is not None and is_model_file(path):
         return Start(path, read_info(path), read_trained_on(path))
-    return path and Start(path, None, np.empty(0, np.uint64))
+    return Start(path, None, np.empty(0, np.uint64)) if path else None
 
 
 def _seen(start: Start | None) -> NDArray[np.uint64]:
@@ -67,9 +67,7 @@ def _decide(request: TrainSpec, catalog: Catalog, start: Start | None) -> tuple[
     refuse_unreadable(catalog, request.strict)
     info = start.info if start else None
     if info and info.plugin != request.plugin:
-        raise VisionError(
-            f"--init holds a '{info.plugin}' model, not '{request.plugin}'. Leave --plugin out."
-        )
+        raise VisionError(f"--init holds a '{info.plugin}' model, not '{request.plugin}'. Leave --plugin out.")
     dataset = split_catalog(catalog, request.split, _seen(start))
     if request.folds:
         dataset = for_folds(dataset, request.folds, request.fold, _seen(start))
@@ -78,9 +76,7 @@ def _decide(request: TrainSpec, catalog: Catalog, start: Start | None) -> tuple[
     return resolve(request, plugin, dataset.summary, catalog.plugin, info), dataset
 
 
-def preview(
-    request: TrainSpec, init: Path | None, cache: Cache, progress: Progress
-) -> tuple[TrainSpec, Dataset]:
+def preview(request: TrainSpec, init: Path | None, cache: Cache, progress: Progress) -> tuple[TrainSpec, Dataset]:
     """The config and the split, from the images' headers alone."""
     return _decide(request, scan(request, cache, progress), read_start(init))
 

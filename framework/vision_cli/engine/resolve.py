@@ -18,7 +18,7 @@ AUGMENTATIONS: dict[str, dict[str, Any]] = {
 }
 # Per optimiser: the rate from scratch, the rate for pretrained weights, momentum and weight decay.
 OPTIMISERS = {
-    "muon": (0.05, 0.003, 0.8, 0.05),
+    "muon": (0.09, 0.003, 0.8, 0.05),
     "adamw": (0.003, 0.0002, 0.9, 0.05),
     "adam": (0.001, 0.0001, 0.9, 0.0),
     "sgd": (0.05, 0.005, 0.9, 0.0005),
@@ -90,7 +90,9 @@ def _for_the_data(chosen: Mapping[str, Any], data: DataSummary) -> dict[str, Any
     if finetune:
         epochs = min(max(round(150 / math.sqrt(data.train_images)), 2), 8)
     else:
-        epochs = min(max(round(1400 / math.sqrt(data.train_images)), 5), 80)
+        # A progressive run's epochs are cheaper, so it gets more of them.
+        effort = 1100 * (1 + chosen.get("progressive", 0))
+        epochs = min(max(round(effort / math.sqrt(data.train_images)), 5), 80)
     return {
         "img_size": size,
         "channels": data.channels,
@@ -114,7 +116,5 @@ def _checked(config: TrainSpec) -> TrainSpec:
         )
     for name, values in (("mean", config.mean), ("std", config.std)):
         if values is not None and len(values) not in (1, config.channels):
-            raise VisionError(
-                f"{name} has {len(values)} values, but the images have {config.channels} channels."
-            )
+            raise VisionError(f"{name} has {len(values)} values, but the images have {config.channels} channels.")
     return config

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from vision_cli.spec import TrainSpec
 
+_SMALLEST_SIZE = 24  # Below this, more accuracy is lost than time is saved.
+
 
 def rate_factor(config: TrainSpec, step: int, steps_per_epoch: int, val_losses: Sequence[float]) -> float:
     """The share of the peak rate at a step, counted from 0."""
@@ -29,15 +31,10 @@ def rate_factor(config: TrainSpec, step: int, steps_per_epoch: int, val_losses: 
 
 def size_at(config: TrainSpec, step: int, total: int) -> int:
     """The side that a step trains at. Early steps learn coarse things, which small images show as well."""
-    import os
-
-    gone = step / total
-    sizes = [float(x) for x in os.environ.get("SIZES", "0.75").split(",")]
-    return (
-        round(config.img_size * sizes[int(gone / config.progressive * len(sizes))])
-        if gone < config.progressive
-        else config.img_size
-    )
+    if step >= config.progressive * total:
+        return config.img_size
+    share = 0.5 if step < config.progressive * total / 2 else 0.75
+    return max(round(config.img_size * share), min(config.img_size, _SMALLEST_SIZE))
 
 
 def _half_cosine(gone: float) -> float:

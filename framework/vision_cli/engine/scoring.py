@@ -49,17 +49,13 @@ class Runner:
         return self.team.each_once(lambda mine: self.network.logits(self.batches(mine, phase)), rows)
 
 
-def outcome_of(
-    dataset: Dataset, outputs: Mapping[str, tuple[Indices, Tensor]], temperature: float
-) -> Outcome:
+def outcome_of(dataset: Dataset, outputs: Mapping[str, tuple[Indices, Tensor]], temperature: float) -> Outcome:
     """Score the logits of each split's rows."""
     outcome, names = Outcome({}, {}, {}, temperature), np.array(dataset.classes, object)
     for split, (rows, values) in outputs.items():
         logits, targets = values.numpy(), dataset.targets[rows]
         if not np.isfinite(logits).all():
-            raise VisionError(
-                f"The model's output is not finite for some {split} images, so it cannot be scored."
-            )
+            raise VisionError(f"The model's output is not finite for some {split} images, so it cannot be scored.")
         scores = outcome.scores[split] = score(logits, targets, dataset.classes)
         scores.metrics["uncalibrated_error"] = calibration_error(logits, targets, 1.0)
         scores.metrics["calibration_error"] = calibration_error(logits, targets, temperature)
@@ -71,8 +67,6 @@ def outcome_of(
             probabilities.max(1),
             probabilities[np.arange(len(rows)), targets],
         )
-        outcome.predictions[split] = [
-            Labelled(*row) for row in zip(*(c.tolist() for c in columns), strict=True)
-        ]
+        outcome.predictions[split] = [Labelled(*row) for row in zip(*(c.tolist() for c in columns), strict=True)]
         outcome.logits[split] = logits
     return outcome

@@ -24,16 +24,12 @@ def load_start(module: nn.Module, start: Start, head: str | None, classes: list[
     missing = [name for name in own if name not in fits | in_head and "num_batches_tracked" not in name]
     extra = [name for name in given if name not in own and not name.lower().startswith(("aux", f"{head}."))]
     if missing or extra:
-        problem = (
-            f"it has nothing that fits {some(missing, 3)}" if missing else f"it also has {some(extra, 3)}"
-        )
+        problem = f"it has nothing that fits {some(missing, 3)}" if missing else f"it also has {some(extra, 3)}"
         raise VisionError(
             f"{start.path} does not match this model: {problem}. Use the plugin and the -P options that "
             "made these weights."
         )
-    module.load_state_dict(
-        {name: given[name] for name in (fits if keep_head else fits - in_head)}, strict=False
-    )
+    module.load_state_dict({name: given[name] for name in (fits if keep_head else fits - in_head)}, strict=False)
     return keep_head
 
 

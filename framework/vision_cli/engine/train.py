@@ -16,6 +16,7 @@ from vision_cli.engine.plan import Plan
 from vision_cli.engine.scoring import Runner, outcome_of
 from vision_cli.engine.start import load_start
 from vision_cli.engine.team import ALONE, Team
+from vision_cli.engine.whitening import whiten_stem
 from vision_cli.errors import VisionError
 from vision_cli.inference.devices import fast_dtype
 from vision_cli.inference.network import Network, build_module
@@ -41,6 +42,8 @@ def _network(plan: Plan, device: torch.device, fresh: bool) -> tuple[Network, st
     seed_everything(plan.config.seed, device=device)
     module = build_module(plan.plugin, plan.info, restoring=not fresh or plan.start is not None)
     network = Network(module, plan.info, device)
+    if fresh and plan.config.whiten and not plan.config.finetune:
+        whiten_stem(network, plan)
     refuse_probabilities(network.probe())
     head = find_head(module, plan.plugin, len(plan.dataset.classes))
     return (
@@ -59,9 +62,7 @@ def _frozen_head(network: Network, head: str | None) -> nn.Linear:
 def frozen_features(plan: Plan, device: torch.device, listener: Listener) -> tuple[list[str], Tensor]:
     """The head's input for every training image, in fp32 because scores will come from it."""
     (network, head, _), rows = _network(plan, device, fresh=True), plan.dataset.rows(TRAIN)
-    runner = Runner(
-        network, Feeder(plan.pixels, device), ALONE, listener.progress, 4 * plan.config.batch_size
-    )
+    runner = Runner(network, Feeder(plan.pixels, device), ALONE, listener.progress, 4 * plan.config.batch_size)
     return plan.dataset.catalog.ids[rows].tolist(), features_of(
         runner, _frozen_head(network, head), rows, torch.float32
     )
@@ -73,7 +74,7 @@ def train(
     listener: Listener,
     *,
     team: Team = ALONE,
-    family: Family = Family(),  # noqa: B008
+    family: Family = Family(),
     resume: bytes | None = None,
     checkpoint_seconds: float = 60,
 ) -> Outcome:
@@ -83,9 +84,7 @@ def train(
     listener.progress("building the model", 0, 0)
     network, head, has_head = _network(plan, device, fresh=resume is None)
     dtype = fast_dtype(device) if config.precision == "auto" else torch.float32
-    runner = whole = Runner(
-        network, Feeder(plan.pixels, device), team, listener.progress, 4 * config.batch_size
-    )
+    runner = whole = Runner(network, Feeder(plan.pixels, device), team, listener.progress, 4 * config.batch_size)
     if config.freeze:
         layer = _frozen_head(network, head)
         if family.features:
@@ -152,7 +151,5 @@ def _advice(plan: Plan, rows: Indices, logits: Tensor) -> list[str]:
             "learnt nothing. Try --balance, more --epochs or another --lr."
         )
     if not plan.config.finetune and data.train_images < _FEW_PHOTOS and data.side >= 64:
-        notes.append(
-            "With this few photos, a pretrained model usually does much better: try --plugin resnet18."
-        )
+        notes.append("With this few photos, a pretrained model usually does much better: try --plugin resnet18.")
     return notes

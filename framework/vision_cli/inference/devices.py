@@ -1,21 +1,24 @@
 """Choosing a device, and the precision that suits it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from vision_cli.errors import VisionError
 
+_PRESENT: dict[str, Callable[[], bool]] = {
+    "cuda": torch.cuda.is_available,
+    "mps": torch.backends.mps.is_available,
+    "cpu": lambda: True,
+}
+
 
 def choose_device(wanted: str = "auto") -> torch.device:
-    present = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
     if wanted == "auto":
-        return torch.device(next(kind for kind, available in present.items() if available()))
-    if wanted not in present or not present[wanted]():
-        raise VisionError(
-            f"torch {torch.__version__} has no '{wanted}' device here. Use --device auto or cpu."
-        )
+        return torch.device(next(kind for kind, available in _PRESENT.items() if available()))
+    if wanted not in _PRESENT or not _PRESENT[wanted]():
+        raise VisionError(f"torch {torch.__version__} has no '{wanted}' device here. Use --device auto or cpu.")
     return torch.device(wanted)
 
 
@@ -25,11 +28,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
         if torch.cuda.is_bf16_supported(including_emulation=False):
             return torch.bfloat16
         return torch.float16 if torch.cuda.get_device_capability(device) >= (7, 0) else torch.float32
-    if (
-        device.type == "cpu"
-        and torch.backends.mkldnn.is_available()
-        and torch.cpu._is_avx512_bf16_supported()
-    ):
+    if device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
     return torch.float32
 

@@ -42,23 +42,23 @@ class Network:
 
     def _try_channels_last(self) -> None:
         try:
-            self._use(torch.channels_last)
+            self.use_layout(torch.channels_last)
             self.probe()
         except RuntimeError:  # `x.view(n, -1)`, common in tutorials, needs the plain layout.
-            self._use(torch.contiguous_format)
+            self.use_layout(torch.contiguous_format)
 
-    def _use(self, layout: torch.memory_format) -> None:
+    def use_layout(self, layout: torch.memory_format) -> None:
         self._layout = layout
         for layer in self.module.modules():
             if isinstance(layer, nn.Conv2d):
                 # Not `contiguous`, which leaves the strides of one-channel kernels ambiguous.
-                layer.weight.data = torch.empty_like(layer.weight, memory_format=layout).copy_(
-                    layer.weight.data
-                )
+                layer.weight.data = torch.empty_like(layer.weight, memory_format=layout).copy_(layer.weight.data)
 
     def inputs(self, pixels: Tensor) -> Tensor:
         """N×H×W×C pixels as the module's input."""
-        return self._normalise(pixels.to(self.device)).contiguous(memory_format=self._layout)
+        inputs = self._normalise(pixels.to(self.device))
+        # With one channel `contiguous` does nothing, and convolutions would still answer channels-last.
+        return inputs if self._layout == torch.channels_last else inputs.clone(memory_format=self._layout)
 
     @property
     def batch_size(self) -> int:

@@ -1,23 +1,28 @@
 """Labelling images with a model file. It needs neither the database nor the network."""
 
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 
 from vision_cli.data import decode
-from vision_cli.data.files import find_images
+from vision_cli.data.files import expand
 from vision_cli.data.parallel import Progress, silent, spread
 from vision_cli.errors import VisionError
 from vision_cli.inference.devices import choose_device
+from vision_cli.inference.explain import heat_map, overlay
 from vision_cli.inference.weights import load_network
 from vision_cli.registry.contracts import Skipped
 from vision_cli.tasks.metrics import log_probabilities
+
+UNSURE = "unsure"
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,20 @@ class Prediction:
     label: str | None = None
     confidence: float | None = None
     top: tuple[tuple[str, float], ...] = ()
+    unsure: bool = False
     error: str | None = None
 
     def as_dict(self) -> dict[str, Any]:
         if self.error is not None:
             return {"path": self.path, "error": self.error}
         top = [{"label": label, "confidence": confidence} for label, confidence in self.top]
-        return {"path": self.path, "label": self.label, "confidence": self.confidence, "top": top}
+        return {
+            "path": self.path,
+            "label": self.label,
+            "confidence": self.confidence,
+            "unsure": self.unsure,
+            "top": top,
+        }
 
 
 class Predictor:
@@ -47,58 +59,62 @@ class Predictor:
     def classes(self) -> list[str]:
         return self.network.info.classes
 
-    def predict(self, images: Any, top_k: int = 3) -> list[Prediction]:
+    def predict(self, images: Any, top_k: int = 3, min_confidence: float = 0) -> list[Prediction]:
         """A prediction per image, for one input or a list of them. A folder stands for all its images."""
-        return list(self.stream(images, top_k))
+        return list(self.stream(images, top_k, min_confidence))
 
-    def stream(self, images: Any, top_k: int = 3, *, progress: Progress = silent) -> Iterator[Prediction]:
-        """Like `predict`, but yields each result when it is ready, in bounded memory."""
-        if top_k < 1:
-            raise VisionError("top_k must be 1 or more.")
+    def stream(
+        self,
+        images: Any,
+        top_k: int = 3,
+        min_confidence: float = 0,
+        *,
+        progress: Progress = silent,
+        ignore: Sequence[Path] = (),
+    ) -> Iterator[Prediction]:
+        """Like `predict`, but yields each result when it is ready. Folders in `ignore` are not entered."""
+        if top_k < 1 or not 0 <= min_confidence <= 1:
+            raise VisionError("top_k must be 1 or more, and min_confidence between 0 and 1.")
         # Counting a generator first would hold all its images in memory.
-        items = expand(images) if isinstance(images, Iterator) else list(expand(images))
-        decoded, done = spread(self._decode, items), 0
+        items = expand(images, ignore) if isinstance(images, Iterator) else list(expand(images, ignore))
+        decoded, done = spread(self._try_pixels, items), 0
         while batch := list(islice(decoded, self.network.batch_size)):
             progress("predicting", done := done + len(batch), len(items) if isinstance(items, list) else 0)
-            good = [pixels for _, pixels in batch if not isinstance(pixels, str)]
-            logits = self.network.logits([torch.from_numpy(np.stack(good))] if good else []).numpy()
-            rows = iter(np.exp(log_probabilities(logits, self.network.info.temperature)))
+            rows = iter(self.probabilities([pixels for _, pixels in batch if not isinstance(pixels, str)]))
             for name, pixels in batch:
                 if isinstance(pixels, str):
                     yield Prediction(name, error=pixels)
                 else:
-                    yield self._read(name, next(rows), top_k)
+                    yield self.read(name, next(rows), top_k, min_confidence)
 
-    def _decode(self, item: tuple[str, Any]) -> tuple[str, decode.Pixels | str]:
-        name, image = item
-        if isinstance(image, Skipped):
-            return name, image.reason
-        try:
-            return name, decode.decode(decode.read(image), self.network.info.preprocessing.rule)
-        except decode.Unreadable as error:
-            return name, str(error)
+    def pixels(self, image: Any) -> decode.Pixels:
+        """An image as the model gets it. Raises VisionError, with the reason, if it is unreadable."""
+        return decode.decode(decode.read(image), self.network.info.preprocessing.rule)
 
-    def _read(self, name: str, probabilities: Any, top_k: int) -> Prediction:
+    def probabilities(self, images: Iterable[Any]) -> NDArray[np.float64]:
+        """A row per image and a column per class, computed in one batch."""
+        batch = [self.pixels(image) for image in images]
+        logits = self.network.logits([torch.from_numpy(np.stack(batch))] if batch else [])
+        return np.exp(log_probabilities(logits.numpy(), self.network.info.temperature))
+
+    def read(self, name: str, probabilities: NDArray[Any], top_k: int, min_confidence: float) -> Prediction:
         if not np.isfinite(probabilities).all():
             return Prediction(name, error="the model's output is not finite")
         order = np.argsort(-probabilities, kind="stable")[:top_k]
         top = tuple((self.classes[index], float(probabilities[index])) for index in order)
-        return Prediction(name, *top[0], top)
+        (label, confidence), unsure = top[0], top[0][1] < min_confidence
+        return Prediction(name, UNSURE if unsure else label, confidence, top, unsure)
 
+    def explain(self, image: Any, label: str | None = None, size: int = 320) -> Image.Image:
+        """The image under a heat map of the evidence for a label, by default the predicted one."""
+        source = decode.read(image)
+        target = int(self.probabilities([source]).argmax()) if label is None else self.classes.index(label)
+        picture = decode.decode(source, replace(self.network.info.preprocessing.rule, size=size, channels=3))
+        return overlay(picture, heat_map(self.network, self.pixels(source), target))
 
-def expand(images: Any) -> Iterator[tuple[str, Any]]:
-    """Each image with its name: its path, or its position if it has none."""
-    single = isinstance(images, str | bytes) or not isinstance(images, Iterable)
-    single = single or getattr(images, "ndim", 4) < 4
-    for position, image in enumerate([images] if single else images):
-        if not isinstance(image, str | os.PathLike):
-            yield f"#{position}", image
-        elif not os.path.isdir(image):
-            yield os.fspath(image), image
-        else:
-            tree = find_images(Path(image))
-            if not tree.folders:
-                yield os.fspath(image), Skipped("", "a folder with no images")
-            for folder in sorted(tree.folders):
-                yield from ((path, path) for path, _ in tree.files(folder))
-            yield from ((os.path.join(image, item.path), item) for item in tree.skipped)
+    def _try_pixels(self, item: tuple[str, Any]) -> tuple[str, decode.Pixels | str]:
+        name, image = item
+        try:
+            return name, image.reason if isinstance(image, Skipped) else self.pixels(image)
+        except decode.Unreadable as error:
+            return name, str(error)

@@ -54,8 +54,6 @@ def load_network(path: Path, device: torch.device, plugin: Plugin | None = None)
         raise VisionError(changed.replace("{}", "its layers no longer fit the weights")) from error
     network = Network(module, info, device)
     now, then = network.probe().flatten(), torch.tensor(info.probe)
-    if now.shape != then.shape or not (now - then).abs().max() <= _PROBE_TOLERANCE * (
-        then.abs().max() + 0.01
-    ):
+    if now.shape != then.shape or not (now - then).abs().max() <= _PROBE_TOLERANCE * (then.abs().max() + 0.01):
         raise VisionError(changed.replace("{}", "the same weights give other outputs"))
     return network

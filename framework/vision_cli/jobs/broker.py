@@ -77,9 +77,7 @@ def make_app(settings: Settings) -> Any:
 
 def _alone(settings: Settings) -> AbstractContextManager[Any]:
     """kombu makes its SQLite tables and queues with a check and then a write, which races."""
-    return (
-        FileLock(settings.folder("locks") / "broker.lock", timeout=60) if settings.embedded else nullcontext()
-    )
+    return FileLock(settings.folder("locks") / "broker.lock", timeout=60) if settings.embedded else nullcontext()
 
 
 def wake(settings: Settings, queues: Iterable[str], times: int = 1) -> None:

@@ -44,16 +44,12 @@ def wait(
     status = Status.WAITING if connection.scalar(finished) == ended else Status.QUEUED
     progress = {"phase": "trials" if parent.kind == "sweep" else "folds", "done": ended, "total": total}
     waiting = update(runs).where(runs.c.id == parent.id).values(status=status, worker=None, strikes=0)
-    if connection.scalar(
-        waiting.values(progress=progress, results=results).returning(runs.c.cancel_requested)
-    ):
+    if connection.scalar(waiting.values(progress=progress, results=results).returning(runs.c.cancel_requested)):
         leases.stop(connection, parent.id, force=True)
 
 
 def out_of_time(sweep: Row[Any], options: SweepOptions) -> bool:
-    return options.time_limit is not None and datetime.now(UTC) - sweep.started_at > length_of(
-        options.time_limit
-    )
+    return options.time_limit is not None and datetime.now(UTC) - sweep.started_at > length_of(options.time_limit)
 
 
 def why_prune(connection: Connection, trial: Row[Any], config: Mapping[str, Any], epoch: int) -> str | None:
@@ -72,12 +68,8 @@ def why_prune(connection: Connection, trial: Row[Any], config: Mapping[str, Any]
     if rung is None or not options.prune:
         return None
     metric = config["best_metric"]
-    query = select(
-        runs.c.id, runs.c.config["epochs"].as_integer(), epoch_metrics.c.epoch, epoch_metrics.c.value
-    )
-    rows = connection.execute(
-        query.join(epoch_metrics).where(siblings, epoch_metrics.c.name == f"val_{metric}")
-    )
+    query = select(runs.c.id, runs.c.config["epochs"].as_integer(), epoch_metrics.c.epoch, epoch_metrics.c.value)
+    rows = connection.execute(query.join(epoch_metrics).where(siblings, epoch_metrics.c.name == f"val_{metric}"))
     values = {
         run: -value if metric == "loss" else value
         for run, length, at, value in rows

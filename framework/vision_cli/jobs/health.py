@@ -87,9 +87,7 @@ def _broker(settings: Settings) -> str:
     try:
         broker.wake(settings, ["default"], times=0)
     except broker.BrokerDown as error:
-        cure = (
-            "Delete broker.db there." if settings.embedded else "Start Redis, or correct VISION_BROKER_URL."
-        )
+        cure = "Delete broker.db there." if settings.embedded else "Start Redis, or correct VISION_BROKER_URL."
         raise VisionError(f"{error} {cure}") from None
     return redact(settings.broker_url or "embedded")
 
@@ -121,7 +119,8 @@ def _devices() -> str:
             f"nvidia-smi lists {plural(len(gpus), 'GPU')}, but torch {torch.__version__} cannot use any. "
             "Install the torch build that matches your driver, from pytorch.org."
         )
-    return f"{describe_device(device)}, {plural(len(gpus), 'GPU')}, {plural(usable_cores(), 'core')}, torch {torch.__version__}"
+    counts = f"{plural(len(gpus), 'GPU')}, {plural(usable_cores(), 'core')}"
+    return f"{describe_device(device)}, {counts}, torch {torch.__version__}"
 
 
 def _workers(settings: Settings, store: Store) -> str:
@@ -138,9 +137,7 @@ def _workers(settings: Settings, store: Store) -> str:
             if settings.embedded and stuck[0].queue == "default"
             else f"`vision-cli worker --queue {stuck[0].queue}`"
         )
-        raise VisionError(
-            f"Run {stuck[0].id} is stuck: {stuck[0].waiting_for or 'its worker is gone'}. Try {cure}."
-        )
+        raise VisionError(f"Run {stuck[0].id} is stuck: {stuck[0].waiting_for or 'its worker is gone'}. Try {cure}.")
     if not live and not settings.embedded:
         raise VisionError("No worker is live. Start one on each machine with `vision-cli worker`.")
     for worker in live:

@@ -81,13 +81,11 @@ def _held(lease: Lease) -> ColumnElement[bool]:
 
 def fence(connection: Connection, lease: Lease, **values: Any) -> None:
     """Update the run if it is still ours. The row stays locked, which fences the rest of the transaction."""
-    if not connection.execute(
-        update(runs).where(_held(lease)).values(attempt=lease.attempt, **values)
-    ).rowcount:
+    if not connection.execute(update(runs).where(_held(lease)).values(attempt=lease.attempt, **values)).rowcount:
         raise LeaseLost
 
 
-def look(connection: Connection, lease: Lease, *, lock: bool = False) -> Row[Any]:
+def look(connection: Connection, lease: Lease, *, lock: bool = False) -> Row[*tuple[Any, ...]]:
     columns = (runs.c.id, runs.c.queue, runs.c.strikes, runs.c.cancel_requested, runs.c.progress)
     query = select(*columns).where(_held(lease))
     row = connection.execute(query.with_for_update(key_share=True) if lock else query).first()
@@ -107,9 +105,7 @@ def end(connection: Connection, run_id: int, status: Status, error: str | None =
     parent = connection.scalar(ended.returning(runs.c.parent_id))
     if parent is not None:
         # Locked before it is read: a parent that is about to wait either sees this end or is seen waiting.
-        state = connection.scalar(
-            select(runs.c.status).where(runs.c.id == parent).with_for_update(key_share=True)
-        )
+        state = connection.scalar(select(runs.c.status).where(runs.c.id == parent).with_for_update(key_share=True))
         if state == Status.WAITING:
             connection.execute(update(runs).where(runs.c.id == parent).values(status=Status.QUEUED))
     elif status != Status.SUCCEEDED:

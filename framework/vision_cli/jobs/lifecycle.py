@@ -60,9 +60,7 @@ def resume(store: Store, settings: Settings, run_id: int) -> None:
             raise VisionError(f"Run {run_id} is part of run {row.parent_id}. Resume that one.")
         queue = local.DEFAULT_QUEUE if row.queue.startswith(FOREGROUND) else row.queue
         values: dict[str, Any] = {"status": Status.QUEUED, "queue": queue, "strikes": 0, "local": None}
-        values |= dict.fromkeys(
-            ("error", "traceback", "finished_at", "worker", "lease_until", "local_devices")
-        )
+        values |= dict.fromkeys(("error", "traceback", "finished_at", "worker", "lease_until", "local_devices"))
         if settings.embedded and row.local is not None:
             values |= local.describe_submitter(local.local_slots(row.device, row.gpus, queue))
         for member in [
@@ -71,16 +69,14 @@ def resume(store: Store, settings: Settings, run_id: int) -> None:
         ]:
             saved = connection.scalar(select(checkpoints.c.kind).filter_by(run_id=member.id).limit(1))
             # With nothing trained yet, a mended plugin or dataset is welcome.
-            unpinned = {} if saved or member.id == run_id and children else {"config": None}
+            unpinned = {} if saved or (member.id == run_id and children) else {"config": None}
             connection.execute(update(runs).where(runs.c.id == member.id).values(**values, **unpinned))
             log(connection, member.id, "Resumed.")
 
 
 def set_alias(store: Store, run_id: int, name: str) -> None:
     if name == LATEST or not re.fullmatch(r"[^\W\d][\w-]{0,99}", name):
-        raise VisionError(
-            f"'{name}' cannot be an alias. Start with a letter, and use letters, digits, - and _."
-        )
+        raise VisionError(f"'{name}' cannot be an alias. Start with a letter, and use letters, digits, - and _.")
     model_of(store, run_id)
     with store.database.write() as connection:
         upsert(connection, aliases, [{"name": name, "run_id": run_id}])
@@ -95,9 +91,7 @@ def remove_alias(store: Store, run_id: int, name: str) -> None:
 def _in_use(connection: Connection) -> dict[int, str]:
     """The runs whose models must stay, with the reason."""
     kept = {row.run_id: f"has the alias '{row.name}'" for row in connection.execute(select(aliases))}
-    for row in connection.execute(
-        select(runs.c.id, runs.c.kind, runs.c.request).where(runs.c.status.in_(ACTIVE))
-    ):
+    for row in connection.execute(select(runs.c.id, runs.c.kind, runs.c.request).where(runs.c.status.in_(ACTIVE))):
         needed = row.request.get("model" if row.kind == "eval" else "init")
         if needed and needed.isdecimal():
             kept[int(needed)] = f"is needed by run {row.id}, which has not finished"
@@ -111,9 +105,7 @@ def _deletable(store: Store, connection: Connection, run_id: int) -> list[int]:
         raise VisionError(f"Run {run_id} is part of run {family[-1].parent_id}. Delete that one.")
     for row in reversed(family):
         if row.status in ACTIVE:
-            raise VisionError(
-                f"Run {row.id} is {row.status}. Cancel it first: `vision-cli runs cancel {run_id}`"
-            )
+            raise VisionError(f"Run {row.id} is {row.status}. Cancel it first: `vision-cli runs cancel {run_id}`")
         if row.id in kept:
             cure = " Remove it first, with `runs alias --remove`." if "alias" in kept[row.id] else ""
             raise VisionError(f"Run {row.id} {kept[row.id]}.{cure}")

@@ -27,9 +27,7 @@ def _files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
     for path in sorted(path for path in folder.iterdir() if not is_junk(path.name)):
         if path.is_file():
             found.append(path)
-        elif path.is_dir() and not any(
-            seen.is_relative_to(path.resolve()) for seen in above | {folder.resolve()}
-        ):
+        elif path.is_dir() and not any(seen.is_relative_to(path.resolve()) for seen in above | {folder.resolve()}):
             found += _files(path, above | {folder.resolve()})
     return found
 

@@ -37,9 +37,7 @@ def as_file(reference: Reference) -> Path | None:
     if isinstance(reference, os.PathLike) or "." in text or "/" in text:
         path = Path(text).expanduser().absolute()
         if not path.is_file():
-            raise VisionError(
-                f"There is no model file at {path}. Give a run's id, an alias, 'latest' or a file."
-            )
+            raise VisionError(f"There is no model file at {path}. Give a run's id, an alias, 'latest' or a file.")
         return path
     return None
 
@@ -51,9 +49,7 @@ def run_id(store: Store, reference: Reference) -> int:
     with store.database.read() as connection:
         newest = connection.scalar(select(func.max(runs.c.id)).where(*mine))
     if newest is None:
-        raise VisionError(
-            "You have no training run yet. Try `vision-cli submit train --plugin resnet_small`."
-        )
+        raise VisionError("You have no training run yet. Try `vision-cli submit train --plugin resnet_small`.")
     return int(newest)
 
 
@@ -63,9 +59,7 @@ def model_of(store: Store, reference: Reference) -> Model:
     if run.kind == "eval":
         raise VisionError(f"Run {run.id} is an evaluation, which has no model. Name a training run.")
     if not run.finished:
-        raise VisionError(
-            f"Run {run.id} is still {run.status}. Wait for it with `vision-cli runs watch {run.id}`."
-        )
+        raise VisionError(f"Run {run.id} is still {run.status}. Wait for it with `vision-cli runs watch {run.id}`.")
     if best is None:
         why = "its files were pruned" if run.status == Status.SUCCEEDED else f"its status is {run.status}"
         raise VisionError(f"Run {run.id} has no model: {why}. See `vision-cli runs show {run.id}`.")

@@ -95,9 +95,7 @@ def check_space(options: SweepOptions, base: TrainSpec, plugins: Mapping[str, bo
             if not all(type(end) in (int, float) for end in (low, high)):
                 raise VisionError(f"{key} is not a number, so it has no range. List its values with commas.")
             if low >= high or (match[3] and low <= 0):
-                raise VisionError(
-                    f"The range {key}={text} is empty. Write LOW..HIGH, and for :log start above 0."
-                )
+                raise VisionError(f"The range {key}={text} is empty. Write LOW..HIGH, and for :log start above 0.")
             low, high = (low, high) if type(low) is type(high) else (float(low), float(high))
             search[key] = f"{low}..{high}{match[3] or ''}"
         elif not choices_of(text) or "" in choices_of(text):
@@ -122,9 +120,7 @@ def _typed(key: str, value: Any, base: TrainSpec, plugins: Mapping[str, bool]) -
     """A value as its option's type, or the reason why it cannot be one."""
     table, _, inner = key.partition(".")
     if table in _FIXED:
-        raise VisionError(
-            f"{key} cannot be searched, because all trials must be scored alike on the same images."
-        )
+        raise VisionError(f"{key} cannot be searched, because all trials must be scored alike on the same images.")
     if table != "model" or not inner:
         # On its own, so that only the value is judged here.
         companions = {
@@ -140,10 +136,7 @@ def _typed(key: str, value: Any, base: TrainSpec, plugins: Mapping[str, bool]) -
         known = [name for plugin in loaded for name in options_model(plugin).model_fields]
         hint = did_you_mean(inner, known) or f" The options are: {', '.join(known) or 'none'}."
         raise VisionError(f"Unknown option '{inner}' of {' or '.join(plugins)}.{hint}")
-    typed = [
-        resolve_options(plugin, _taken(plugin.name, base.model) | {inner: value}).get(inner)
-        for plugin in takers
-    ]
+    typed = [resolve_options(plugin, _taken(plugin.name, base.model) | {inner: value}).get(inner) for plugin in takers]
     if typed:
         return typed[0]
     with suppress(ValueError, TypeError):  # Only a worker has the plugin, so the text has to tell.
@@ -156,9 +149,7 @@ def _refuse_the_idle(base: TrainSpec, space: Space) -> None:
     settings = itertools.product(*(_values(values) or [] for values in switches.values()))
     idle = set.intersection(*(unused_keys(dict(zip(switches, values, strict=True))) for values in settings))
     for key in sorted(idle & {key.partition(".")[0] for key in space}):
-        raise VisionError(
-            f"{key} would have no effect in any trial, given the schedule and freeze. Remove it."
-        )
+        raise VisionError(f"{key} would have no effect in any trial, given the schedule and freeze. Remove it.")
 
 
 def _taken(plugin: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -195,9 +186,7 @@ def next_point(options: SweepOptions, base: Mapping[str, Any], tried: Sequence[T
         if options.trials and options.trials < len(grid):
             random.Random(seed).shuffle(grid)
         seen = [trial.point for trial in tried]
-        return next(
-            (point for point in grid if point not in seen and request_for(base, point) not in done), None
-        )
+        return next((point for point in grid if point not in seen and request_for(base, point) not in done), None)
     for attempt in range(200):
         # TPE keeps returning to its favourite in a small space, so repeats are drawn again at random.
         guided = options.method == "tpe" and attempt < 3
@@ -230,8 +219,7 @@ def _ask_optuna(space: Space, tried: Sequence[Tried], options: SweepOptions, see
     worst = min((trial.value for trial in tried if trial.value is not None), default=0.0)
     for trial in tried:
         params = {
-            key: d.index(trial.point[key]) if isinstance(d, list) else trial.point[key]
-            for key, d in space.items()
+            key: d.index(trial.point[key]) if isinstance(d, list) else trial.point[key] for key, d in space.items()
         }
         # A failed or unfinished trial counts as the worst, which steers the next one elsewhere.
         value = worst if trial.value is None else trial.value

@@ -34,9 +34,7 @@ def visible_gpus() -> list[str]:
     """The UUIDs of the GPUs that CUDA_VISIBLE_DEVICES allows. Numbers count as in nvidia-smi."""
     try:
         command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        present = subprocess.run(
-            command, capture_output=True, text=True, timeout=30, check=True
-        ).stdout.split()
+        present = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.split()
     except (OSError, subprocess.SubprocessError):
         return []
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -44,9 +42,7 @@ def visible_gpus() -> list[str]:
         return present
     visible = []
     for word in (word.strip() for word in allowed.split(",")):
-        matches = [
-            uuid for i, uuid in enumerate(present) if word == str(i) or (word and uuid.startswith(word))
-        ]
+        matches = [uuid for i, uuid in enumerate(present) if word == str(i) or (word and uuid.startswith(word))]
         if not matches and not word.startswith("MIG-"):
             break  # As CUDA does, at the first entry that it cannot read.
         visible.append(matches[0] if matches else word)
@@ -69,13 +65,9 @@ def make_slots(
     cards = [name for name in named if name not in ("cpu", "mps")]
     if set(cards) - set(numbers) or len(set(cards)) < len(cards) or ("mps" in named and not apple):
         choices = ", ".join([*numbers, "cpu", *["mps"] * apple])
-        raise VisionError(
-            f"Cannot use the devices {','.join(named)}. Name each GPU once; the choices are {choices}."
-        )
+        raise VisionError(f"Cannot use the devices {','.join(named)}. Name each GPU once; the choices are {choices}.")
     if gpus > 1 and (len(cards) < gpus or (len(cards) % gpus and not local)):
-        raise VisionError(
-            f"Cannot make workers of {gpus} GPUs each from {len(cards)}. Change --gpus or --devices."
-        )
+        raise VisionError(f"Cannot make workers of {gpus} GPUs each from {len(cards)}. Change --gpus or --devices.")
     groups = [cards[start : start + gpus] for start in range(0, len(cards) - gpus + 1, gpus)]
     parts = [([visible[int(number)] for number in group], f"cuda:{','.join(group)}") for group in groups]
     parts += [([name], name) for name in named if name not in cards]

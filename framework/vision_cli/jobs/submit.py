@@ -49,9 +49,7 @@ class Submission:
             changes["plugin"] = spec.plugin or trained_with
         plugin = changes.get("plugin", spec.plugin)
         if not plugin:
-            raise VisionError(
-                "Name a model with --plugin, such as resnet_small. See `vision-cli plugins list`."
-            )
+            raise VisionError("Name a model with --plugin, such as resnet_small. See `vision-cli plugins list`.")
         if self.check_name("model", plugin) and spec.model and not spec.init:
             changes["model"] = _checked_options("model", plugin, spec.model)
         if not spec.data and not spec.dataset:
@@ -67,10 +65,7 @@ class Submission:
         # Options of the model are checked with the space, against each plugin that may get them.
         spec = self.train(base | {"plugin": plugins[0], "model": {}})
         spec = validate(TrainSpec, spec.given() | {"model": base.get("model", {})})
-        here = {
-            name: self.check_name("model", name)
-            for name in (plugins if "plugin" in searched else [spec.plugin])
-        }
+        here = {name: self.check_name("model", name) for name in (plugins if "plugin" in searched else [spec.plugin])}
         common = {key: value for key, value in spec.given().items() if key != "plugin" or key not in searched}
         return common | check_space(options, spec, here).given()
 
@@ -91,9 +86,7 @@ class Submission:
         if name in (here := discovery.names(kind)):
             discovery.find(kind, name)
             return True
-        offered = {
-            n for worker in live_workers(self.store.database, self.settings) for n in worker.plugins[kind]
-        }
+        offered = {n for worker in live_workers(self.store.database, self.settings) for n in worker.plugins[kind]}
         if name not in offered:
             raise discovery.unknown(kind, name, {*here, *offered})
         self.only_on_workers.append(name)
@@ -130,20 +123,18 @@ class Submission:
         self.store.artifacts.write(name, data)
         return name, plugin
 
-    def insert(
-        self, kind: str, request: dict[str, Any], plugin: str | None, place: Placement, foreground: bool
-    ) -> int:
+    def insert(self, kind: str, request: dict[str, Any], plugin: str | None, place: Placement, foreground: bool) -> int:
         if place.gpus > 1 and place.device == "mps":
             raise VisionError("--gpus needs CUDA devices. Remove it, or remove --device mps.")
         if place.gpus > 1 and kind == "eval":
             raise VisionError("An evaluation uses one device. Remove --gpus.")
         if foreground and (place.queue != local.DEFAULT_QUEUE or place.priority or self.only_on_workers):
             raise VisionError(
-                "--foreground runs here and now. It takes no --queue or --priority, and needs its plugins installed here."
+                "--foreground runs here and now. It takes no --queue or --priority, and needs its plugins here."
             )
         device = "cuda" if place.gpus > 1 and place.device == "auto" else place.device
         queue = FOREGROUND + uuid.uuid4().hex if foreground else place.queue
-        values = {
+        values: dict[str, Any] = {
             "kind": kind,
             "name": place.name,
             "user": references.current_user(),

@@ -56,17 +56,13 @@ def live_workers(database: Database, settings: Settings) -> list[Worker]:
             query if settings.embedded else query.where(workers.c.live_until > database.now)
         ).all()
     return [
-        Worker(
-            r.name, r.host, r.pid, r.version, r.schema, Slot(**r.slot), r.plugins, r.run, r.stop, r.problem
-        )
+        Worker(r.name, r.host, r.pid, r.version, r.schema, Slot(**r.slot), r.plugins, r.run, r.stop, r.problem)
         for r in rows
         if not settings.embedded or is_held(settings, life_lock(r.name))
     ]
 
 
-def stop_workers(
-    database: Database, settings: Settings, names: Sequence[str], drain: bool, wait: bool
-) -> list[Worker]:
+def stop_workers(database: Database, settings: Settings, names: Sequence[str], drain: bool, wait: bool) -> list[Worker]:
     """Ask the named workers, or all of them, to hand back or finish their runs and exit."""
     live = live_workers(database, settings)
     if unknown := sorted(set(names) - {worker.name for worker in live}):
@@ -74,15 +70,11 @@ def stop_workers(
     chosen = [worker for worker in live if worker.name in names or not names]
     asked = {worker.name for worker in chosen}
     with database.write() as connection:
-        connection.execute(
-            update(workers).where(workers.c.name.in_(asked)).values(stop="drain" if drain else "now")
-        )
+        connection.execute(update(workers).where(workers.c.name.in_(asked)).values(stop="drain" if drain else "now"))
     deadline = time.monotonic() + _STOP_SECONDS
     while wait and (left := asked & {worker.name for worker in live_workers(database, settings)}):
         if not drain and time.monotonic() > deadline:
-            raise VisionError(
-                f"{some(sorted(left))} did not stop in {_STOP_SECONDS} s. End the process by its pid."
-            )
+            raise VisionError(f"{some(sorted(left))} did not stop in {_STOP_SECONDS} s. End the process by its pid.")
         time.sleep(0.1)
     return chosen
 
@@ -94,9 +86,7 @@ def unmet_needs(database: Database, live: list[Worker], run_ids: list[int]) -> d
     with database.read() as connection:
         for worker in live:
             conditions = needs(worker.slot, worker.plugins).values()
-            for run_id, *met in connection.execute(
-                select(runs.c.id, *conditions).where(runs.c.id.in_(run_ids))
-            ):
+            for run_id, *met in connection.execute(select(runs.c.id, *conditions).where(runs.c.id.in_(run_ids))):
                 furthest[run_id] = max(furthest[run_id], [*map(bool, met), False].index(False))
     return {run_id: order[index] for run_id, index in furthest.items()}
 
@@ -131,8 +121,7 @@ def explain(database: Database, settings: Settings, listed: list[Run]) -> list[R
         replace(
             run,
             waiting_for=reason(run),
-            stalled=run.stalled
-            or (settings.embedded and run.status == Status.RUNNING and run.worker not in names),
+            stalled=run.stalled or (settings.embedded and run.status == Status.RUNNING and run.worker not in names),
         )
         for run in listed
     ]
@@ -142,13 +131,10 @@ def _places(database: Database, queued: list[Run]) -> dict[int, int]:
     if not queued:
         return {}
     place = (
-        func.row_number()
-        .over(partition_by=runs.c.queue, order_by=(runs.c.priority.desc(), runs.c.id))
-        .label("place")
+        func.row_number().over(partition_by=runs.c.queue, order_by=(runs.c.priority.desc(), runs.c.id)).label("place")
     )
     line = select(runs.c.id, place).where(runs.c.status == Status.QUEUED).subquery()
     with database.read() as connection:
         return {
-            row.id: row.place
-            for row in connection.execute(select(line).where(line.c.id.in_([r.id for r in queued])))
+            row.id: row.place for row in connection.execute(select(line).where(line.c.id.in_([r.id for r in queued])))
         }

@@ -100,9 +100,7 @@ def dataset_plugin(
     """
 
     def mark(function: Function) -> Function:
-        setattr(
-            function, MARK, Plugin("dataset", function, training, recognises=recognises, downloads=downloads)
-        )
+        setattr(function, MARK, Plugin("dataset", function, training, recognises=recognises, downloads=downloads))
         return function
 
     return mark

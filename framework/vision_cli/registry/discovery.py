@@ -67,8 +67,7 @@ def _load(kind: Kind, entry: EntryPoint) -> Plugin:
         function = entry.load()
     except (Exception, SystemExit) as error:
         raise VisionError(
-            f"The {kind} plugin '{entry.name}' from {_package(entry)} failed to import: "
-            f"{type(error).__name__}: {error}"
+            f"The {kind} plugin '{entry.name}' from {_package(entry)} failed to import: {type(error).__name__}: {error}"
         ) from error
     plugin = getattr(function, MARK, None)
     if not isinstance(plugin, Plugin) or plugin.kind != kind:

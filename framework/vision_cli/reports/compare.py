@@ -85,9 +85,7 @@ def _warnings(runs: Sequence[Run]) -> list[str]:
     ]
     for split in ("val", "test"):
         if camps := _camps(runs, lambda run: run.data.get("split_fingerprints", {}).get(split)):  # noqa: B023
-            warnings.append(
-                f"The {split} scores come from different data (runs {camps}), so they do not compare."
-            )
+            warnings.append(f"The {split} scores come from different data (runs {camps}), so they do not compare.")
     for plugin in sorted({run.plugin for run in runs if run.plugin}):
         if camps := _camps([run for run in runs if run.plugin == plugin], _code):
             warnings.append(f"The code of the plugin '{plugin}' differs (runs {camps}).")

@@ -1,4 +1,9 @@
-"""Numbers as the terminal and the pages show them."""
+"""Numbers and names as the terminal and the pages show them."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vision_cli.store.records import Run
 
 
 def percent(value: float | None) -> str:
@@ -16,3 +21,9 @@ def duration(seconds: float | None) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def data_name(run: "Run") -> str | None:
+    """The folder's or file's name where the plugin only reads a layout, and otherwise the plugin's."""
+    general = run.dataset in (None, "folder", "table", "filenames")
+    return run.config["data"].rstrip("/").rpartition("/")[2] if general and run.config.get("data") else run.dataset

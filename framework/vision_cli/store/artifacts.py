@@ -27,9 +27,7 @@ class Artifacts:
         try:
             return fsspec.url_to_fs(self.root, use_listings_cache=False)[0]
         except ImportError:
-            raise VisionError(
-                "S3 needs the cluster extra. In the checkout: pip install '.[cluster]'"
-            ) from None
+            raise VisionError("S3 needs the cluster extra. In the checkout: pip install '.[cluster]'") from None
 
     def location(self, path: str) -> str:
         return f"{self.root}/{path}"
@@ -115,6 +113,4 @@ class Artifacts:
     def free_bytes(self) -> int | None:
         if self.remote:
             return None
-        return shutil.disk_usage(
-            next(p for p in (Path(self.root), *Path(self.root).parents) if p.exists())
-        ).free
+        return shutil.disk_usage(next(p for p in (Path(self.root), *Path(self.root).parents) if p.exists())).free

@@ -60,9 +60,7 @@ class Database:
                     connection.exec_driver_sql("BEGIN IMMEDIATE" if _writing else "BEGIN")
                 yield connection
         except exc.DBAPIError as error:
-            passing = (
-                isinstance(error, exc.OperationalError | exc.InterfaceError) or error.connection_invalidated
-            )
+            passing = isinstance(error, exc.OperationalError | exc.InterfaceError) or error.connection_invalidated
             if not passing and type(error) is not exc.DatabaseError:
                 raise
             cause = redact(str(error.orig)).strip().partition("\n")[0]
@@ -158,9 +156,7 @@ def _url(settings: Settings) -> URL:
 
 def _engine(url: URL, settings: Settings) -> Engine:
     # PostgreSQL's JSON has no NaN; refusing it everywhere keeps the two databases alike.
-    make = partial(
-        create_engine, url, json_serializer=partial(json.dumps, allow_nan=False), hide_parameters=True
-    )
+    make = partial(create_engine, url, json_serializer=partial(json.dumps, allow_nan=False), hide_parameters=True)
     if url.drivername == "sqlite":
         engine = make(connect_args={"timeout": 60, "isolation_level": None})
         event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA foreign_keys = ON"))
@@ -173,20 +169,14 @@ def _engine(url: URL, settings: Settings) -> Engine:
         "tcp_user_timeout": 30_000,
     }
     try:
-        engine = make(
-            pool_pre_ping=True, connect_args={k: v for k, v in timeouts.items() if k not in url.query}
-        )
+        engine = make(pool_pre_ping=True, connect_args={k: v for k, v in timeouts.items() if k not in url.query})
     except ImportError:
-        raise VisionError(
-            "PostgreSQL needs the cluster extra. In the checkout: pip install '.[cluster]'"
-        ) from None
+        raise VisionError("PostgreSQL needs the cluster extra. In the checkout: pip install '.[cluster]'") from None
 
     @event.listens_for(engine, "connect")
     def _limit_idle_transactions(connection: Any, _: Any) -> None:
         # Otherwise a process that is paused mid-transaction keeps its run's row locked for ever.
-        connection.execute(
-            f"SET idle_in_transaction_session_timeout = {int(max(settings.lease_seconds, 5) * 1000)}"
-        )
+        connection.execute(f"SET idle_in_transaction_session_timeout = {int(max(settings.lease_seconds, 5) * 1000)}")
         connection.commit()
 
     return engine

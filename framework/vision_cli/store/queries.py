@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, Table, exists, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, Table, exists, func, select
 
 from vision_cli.errors import VisionError, did_you_mean
 from vision_cli.store import tables
@@ -18,9 +18,7 @@ from vision_cli.store.tables import metrics, runs
 
 MAX_ID = 2**31 - 1
 MOST_SKIPPED_SHOWN = 1000
-_HEADLINES = [
-    f"{split}_{name}" for split in ("val", "test") for name in ("accuracy", "balanced_accuracy", "loss")
-]
+_HEADLINES = [f"{split}_{name}" for split in ("val", "test") for name in ("accuracy", "balanced_accuracy", "loss")]
 _PLAIN = [f.name for f in fields(Run) if f.name in runs.c and f.name != "results"]
 _CHUNK = 500
 
@@ -45,13 +43,9 @@ class Filter:
         found = [runs.c[name] == value for name in ("plugin", "user") if (value := getattr(self, name))]
         if self.dataset:  # The plugin, the data's path, or the last part of that path.
             data = runs.c.request["data"].as_string()
-            paths = (data == os.path.abspath(self.dataset)) | data.endswith(
-                f"/{self.dataset}", autoescape=True
-            )
+            paths = (data == os.path.abspath(self.dataset)) | data.endswith(f"/{self.dataset}", autoescape=True)
             found.append((runs.c.dataset == self.dataset) | paths)
-        found += [
-            runs.c.id.in_(select(tables.tags.c.run_id).where(tables.tags.c.tag == tag)) for tag in self.tag
-        ]
+        found += [runs.c.id.in_(select(tables.tags.c.run_id).where(tables.tags.c.tag == tag)) for tag in self.tag]
         if self.status:
             found.append(runs.c.status.in_(self.status))
         if self.since is not None:
@@ -71,19 +65,17 @@ class Store:
 
     def id_of(self, reference: int | str) -> int:
         """The id that a number or an alias names."""
-        if str(reference).isdecimal():
+        if isinstance(reference, int) or reference.isdecimal():
             return int(reference)
         with self.database.read() as connection:
             known = {row.name: int(row.run_id) for row in connection.execute(select(tables.aliases))}
         if str(reference) not in known:
             hint = did_you_mean(str(reference), [*known, "latest"])
-            raise VisionError(
-                f"'{reference}' is neither a run's id nor an alias.{hint} See `vision-cli runs list`."
-            )
+            raise VisionError(f"'{reference}' is neither a run's id nor an alias.{hint} See `vision-cli runs list`.")
         return known[str(reference)]
 
     def row(self, connection: Connection, run_id: int, *, lock: bool = False) -> Row[Any]:
-        query = select(runs).where(runs.c.id == (run_id if run_id <= MAX_ID else 0))
+        query = select(runs).where(runs.c.id == (run_id if 0 < run_id <= MAX_ID else 0))
         found = connection.execute(query.with_for_update(key_share=True) if lock else query).first()
         if found is None:
             raise VisionError(f"There is no run {run_id}. See `vision-cli runs list`.")
@@ -114,9 +106,7 @@ class Store:
                 ids = list(connection.scalars(ordered.limit(limit).offset(offset)))
             else:
                 ids = self._ranked(connection, query, str(sort), reverse, limit and limit + offset)[offset:]
-            return [
-                run for i in range(0, len(ids), _CHUNK) for run in self._load(connection, ids[i : i + _CHUNK])
-            ]
+            return [run for i in range(0, len(ids), _CHUNK) for run in self._load(connection, ids[i : i + _CHUNK])]
 
     def _ranked(
         self, connection: Connection, query: Select[Any], name: str, reverse: bool, most: int | None
@@ -131,9 +121,7 @@ class Store:
         scored = select(metrics.c.run_id).where(
             metrics.c.name == name, query.where(runs.c.id == metrics.c.run_id).exists()
         )
-        ranked = scored.order_by(
-            *(order if lower_is_better != reverse else [column.desc() for column in order])
-        )
+        ranked = scored.order_by(*(order if lower_is_better != reverse else [column.desc() for column in order]))
         ids = list(connection.scalars(ranked.limit(most)))
         if most is None or len(ids) < most:
             unscored = query.where(~exists().where(metrics.c.run_id == runs.c.id, metrics.c.name == name))
@@ -149,14 +137,14 @@ class Store:
             return grouped
 
         lapsed = (runs.c.lease_until < self.database.now).label("lapsed")
-        query = select(*(runs.c[name] for name in _PLAIN), runs.c.request, lapsed).where(runs.c.id.in_(ids))
+        query = select(*(runs.c[name] for name in _PLAIN), lapsed).where(runs.c.id.in_(ids))
         rows = {row.id: row for row in connection.execute(query)}
         scores, files = by_run(metrics, "name", "value"), by_run(tables.checkpoints, "kind", "path")
         tags, aliases = by_run(tables.tags, "tag"), by_run(tables.aliases, "name")
         children = by_run(runs, "id", key="parent_id")
 
-        def record(row: Row[Any]) -> Run:
-            values = {name: getattr(row, name) for name in _PLAIN} | {
+        def record(row: Row[*tuple[Any, ...]]) -> Run:
+            values: dict[str, Any] = {name: getattr(row, name) for name in _PLAIN} | {
                 "status": Status(row.status),
                 "config": row.config or row.request,
                 "provenance": row.provenance or {},
@@ -169,7 +157,7 @@ class Store:
 
         return [record(rows[run_id]) for run_id in ids if run_id in rows]
 
-    def _rows(self, query: Select[Any]) -> Sequence[Row[Any]]:
+    def _rows(self, query: Select[*tuple[Any, ...]]) -> Sequence[Any]:
         with self.database.read() as connection:
             return connection.execute(query).all()
 
@@ -188,13 +176,61 @@ class Store:
         query = select(tables.logs).filter_by(run_id=run_id).where(tables.logs.c.id > after)
         return [LogEntry(row.id, row.text) for row in self._rows(query.order_by(tables.logs.c.id))]
 
-    def predictions(self, run_id: int, split: str | None = None, wrong: bool = False) -> list[dict[str, Any]]:
+    def log_tail(self, run_id: int, entries: int) -> str:
+        query = select(tables.logs.c.text).filter_by(run_id=run_id).order_by(tables.logs.c.id.desc())
+        return "\n".join(row.text for row in reversed(self._rows(query.limit(entries))))
+
+    def predictions(
+        self,
+        run_id: int,
+        split: str | None = None,
+        wrong: bool = False,
+        *,
+        cell: tuple[str, str] | None = None,
+        order: str = "split",
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> list[dict[str, Any]]:
+        """`cell` is a label and a prediction. `order` is a column, with a minus for descending."""
         table = tables.predictions
-        columns = [column for column in table.c if column.name not in ("run_id", "position")]
-        query = select(*columns).where(table.c.run_id == run_id).order_by(table.c.split, table.c.position)
+        query = select(*(c for c in table.c if c.name not in ("run_id", "position"))).where(table.c.run_id == run_id)
         query = query.where(table.c.split == split) if split else query
         query = query.where(table.c.label != table.c.predicted) if wrong else query
-        return [row._asdict() for row in self._rows(query)]
+        query = query.where(table.c.label == cell[0], table.c.predicted == cell[1]) if cell else query
+        first = table.c[order[1:]].desc() if order.startswith("-") else table.c[order]
+        return [
+            row._asdict() for row in self._rows(query.order_by(first, table.c.position).limit(limit).offset(offset))
+        ]
+
+    def confusions(self, run_id: int, split: str, most: int) -> Sequence[Row[Any]]:
+        """The commonest wrong answers, as label, prediction and count."""
+        cell = tables.predictions.c.label, tables.predictions.c.predicted
+        wrong = select(*cell, func.count()).filter_by(run_id=run_id, split=split).where(cell[0] != cell[1])
+        return self._rows(wrong.group_by(*cell).order_by(func.count().desc(), *cell).limit(most))
+
+    def coverage(self, run_id: int, split: str, least: float) -> tuple[float, float | None]:
+        """The share of images with at least this confidence, and the accuracy among them."""
+        table = tables.predictions
+        sure = table.c.confidence >= least
+        counts = (
+            func.count(),
+            func.count().filter(sure),
+            func.count().filter(sure, table.c.label == table.c.predicted),
+        )
+        [(images, answered, right)] = self._rows(
+            select(*counts).where(table.c.run_id == run_id, table.c.split == split)
+        )
+        return answered / max(images, 1), right / answered if answered else None
+
+    def queues(self) -> dict[str, dict[str, int]]:
+        """How many runs are queued and running in each queue that has any."""
+        query = select(runs.c.queue, runs.c.status, func.count()).where(
+            runs.c.status.in_([Status.QUEUED, Status.RUNNING])
+        )
+        counts = defaultdict[str, dict[str, int]](dict)
+        for queue, status, count in self._rows(query.group_by(runs.c.queue, runs.c.status).order_by(runs.c.queue)):
+            counts[queue][status] = count
+        return dict(counts)
 
     def skipped(self, run_id: int) -> list[dict[str, str]]:
         query = select(tables.skipped).filter_by(run_id=run_id).order_by(tables.skipped.c.position)

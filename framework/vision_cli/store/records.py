@@ -45,6 +45,7 @@ class Run:
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    request: dict[str, Any]
     config: dict[str, Any]
     progress: dict[str, Any] | None
     epoch: int | None
@@ -99,6 +100,6 @@ class Run:
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         values = {k: v.isoformat() if isinstance(v, datetime) else v for k, v in vars(self).items()}
-        data = values.pop("data")
+        del values["data"]
         derived = {"classes": self.classes, "counts": self.counts, "checkpoint": self.checkpoint}
-        return values | data | derived | {"seconds": self.seconds}
+        return values | self.data | derived | {"seconds": self.seconds}

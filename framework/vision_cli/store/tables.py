@@ -23,14 +23,17 @@ from sqlalchemy import (
 SCHEMA = "0001"
 
 
-class AnyText(TypeDecorator[str]):
-    """Text that escapes what databases reject: NUL, and the undecodable bytes of a file name."""
+def storable(text: str) -> str:
+    """Escape what databases reject: NUL, and the undecodable bytes of a file name."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
+
+class AnyText(TypeDecorator[str]):
     impl = Text
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        return value and value.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+        return value and storable(value)
 
 
 class Moment(TypeDecorator[datetime]):
@@ -47,9 +50,7 @@ class Moment(TypeDecorator[datetime]):
 
 
 Document = JSON(none_as_null=True)
-metadata = MetaData(
-    naming_convention={"pk": "pk_%(table_name)s", "fk": "fk_%(table_name)s_%(column_0_name)s"}
-)
+metadata = MetaData(naming_convention={"pk": "pk_%(table_name)s", "fk": "fk_%(table_name)s_%(column_0_name)s"})
 
 
 def _run_id(*, key: bool = True) -> Column[Any]:
@@ -99,9 +100,7 @@ runs = Table(
 )
 Index("ix_runs_line", runs.c.status, runs.c.priority.desc(), runs.c.id)
 
-tags = Table(
-    "tags", metadata, _run_id(), Column("tag", AnyText, primary_key=True), Index("ix_tags_tag", "tag")
-)
+tags = Table("tags", metadata, _run_id(), Column("tag", AnyText, primary_key=True), Index("ix_tags_tag", "tag"))
 aliases = Table("aliases", metadata, Column("name", AnyText, primary_key=True), _run_id(key=False))
 metrics = Table(
     "metrics",
@@ -164,9 +163,7 @@ logs = Table(
     Column("text", AnyText, nullable=False),
     Index("ix_logs_run", "run_id", "id"),
 )
-sources = Table(
-    "sources", metadata, Column("sha256", Text, primary_key=True), Column("text", AnyText, nullable=False)
-)
+sources = Table("sources", metadata, Column("sha256", Text, primary_key=True), Column("text", AnyText, nullable=False))
 workers = Table(
     "workers",
     metadata,
@@ -181,6 +178,4 @@ workers = Table(
     Column("stop", Text),
     Column("problem", AnyText),
 )
-facts = Table(
-    "facts", metadata, Column("name", Text, primary_key=True), Column("value", Text, nullable=False)
-)
+facts = Table("facts", metadata, Column("name", Text, primary_key=True), Column("value", Text, nullable=False))

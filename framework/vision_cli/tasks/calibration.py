@@ -20,9 +20,7 @@ def fit_temperature(logits: NDArray[Any], targets: NDArray[np.int64]) -> float:
     rows, mistakes = np.arange(len(targets)), np.count_nonzero(logits.argmax(1) != targets)
 
     def cost(log_temperature: float) -> float:
-        return float(
-            log_temperature**2 - log_probabilities(logits, np.exp(log_temperature))[rows, targets].sum()
-        )
+        return float(log_temperature**2 - log_probabilities(logits, np.exp(log_temperature))[rows, targets].sum())
 
     may_sharpen = len(targets) >= _LEAST_IMAGES and mistakes >= _LEAST_MISTAKES
     low, high = -2.0 if may_sharpen else 0.0, 4.0

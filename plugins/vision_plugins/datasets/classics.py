@@ -38,9 +38,7 @@ def _samples(name: str, root: Path, classes: list[str] | None = None) -> Iterato
     for split in ("train", "test"):
         data = _open(name, root, split == "train")
         names = classes or data.classes
-        for index, (image, target) in enumerate(
-            zip(np.asarray(data.data), np.asarray(data.targets), strict=True)
-        ):
+        for index, (image, target) in enumerate(zip(np.asarray(data.data), np.asarray(data.targets), strict=True)):
             yield Sample(image, names[target], split, None, f"{split}/{index:05}")
 
 

@@ -14,9 +14,7 @@ from vision_cli import ImageTree, Note, Sample, Skipped, VisionError, dataset_pl
 # A label with a letter in it, then a number, then perhaps the mark of a copy.
 PATTERN = r"^(.*?[^\W\d_].*?)[._ -]+\(?\d+\)?(?: ?\(\d+\)| (?:- )?[Cc]opy(?: \d+)?)?\.[^.]+$"
 # What cameras and scripts call their files. These are no labels.
-_NOT_LABELS = re.compile(
-    r"(?i)(img|image|dscn?|dscf|pxl|dji|gopr|photo|pic|frame|scan|screenshot|whatsapp)(\b|_).*"
-)
+_NOT_LABELS = re.compile(r"(?i)(img|image|dscn?|dscf|pxl|dji|gopr|photo|pic|frame|scan|screenshot|whatsapp)(\b|_).*")
 
 
 def _compiles(pattern: str) -> str:
@@ -36,25 +34,17 @@ def _label(pattern: re.Pattern[str], name: str) -> str | None:
 
 def _recognises(root: Path) -> bool:
     """Whether the names say more than the folders do."""
-    if not root.is_dir() or any(
-        name.lower().endswith((".csv", ".tsv", ".xlsx")) for name in os.listdir(root)
-    ):
+    if not root.is_dir() or any(name.lower().endswith((".csv", ".tsv", ".xlsx")) for name in os.listdir(root)):
         return False
     for _, folders, _ in os.walk(root, followlinks=False):
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
-        if (
-            sum(split_named(name) is None for name in folders) > 1
-        ):  # Class folders. Seen without listing them.
+        if sum(split_named(name) is None for name in folders) > 1:  # Class folders. Seen without listing them.
             return False
     tree, pattern = find_images(root), re.compile(PATTERN)
     if any(split_named(parts[-1]) is None for parts in tree.folders if parts) and len(tree.folders) > 1:
         return False
-    names = (
-        max(tree.folders.values(), key=len, default=[]) if len(_splits(tree)) < 2 else _training_names(tree)
-    )
-    labels = Counter(
-        label for name in names if (label := _label(pattern, name)) and not _NOT_LABELS.fullmatch(label)
-    )
+    names = max(tree.folders.values(), key=len, default=[]) if len(_splits(tree)) < 2 else _training_names(tree)
+    labels = Counter(label for name in names if (label := _label(pattern, name)) and not _NOT_LABELS.fullmatch(label))
     return len(labels) > 1 and labels.total() > len(names) / 2 and labels.total() >= 2 * len(labels)
 
 
@@ -64,9 +54,7 @@ def _splits(tree: ImageTree) -> dict[tuple[str, ...], str]:
 
 
 def _training_names(tree: ImageTree) -> list[str]:
-    return [
-        name for parts, split in _splits(tree).items() if split == "train" for name in tree.folders[parts]
-    ]
+    return [name for parts, split in _splits(tree).items() if split == "train" for name in tree.folders[parts]]
 
 
 @dataset_plugin(recognises=_recognises)
@@ -83,9 +71,7 @@ def filenames(
     ]
     if not any(label for _, _, label, _ in found):
         example = f"'{found[0][1]}' and the other names hold no label" if found else "There are no images"
-        raise VisionError(
-            f"{example} in {root}. Expected names such as cat.0.jpg, or give -D pattern='^([a-z]+)'."
-        )
+        raise VisionError(f"{example} in {root}. Expected names such as cat.0.jpg, or give -D pattern='^([a-z]+)'.")
     yield Note("Layout: labels in the file names.")
     yield from tree.skipped
     for path, name, label, split in found:

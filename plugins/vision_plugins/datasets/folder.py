@@ -1,5 +1,7 @@
 """A folder per class, with or without train, val and test folders above them."""
 
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,26 +20,21 @@ def folder(root: Path) -> Iterator[Sample | Skipped | Note]:
     base = _unwrap(tree, ())
     splits = _split_folders(tree, base)
     # Where the class folders are, for each split.
-    homes = {_class_home(tree, (*base, name)): split for name, split in splits.items()} or {base: None}
+    homes: dict[Parts, str | None] = {_class_home(tree, (*base, name)): split for name, split in splits.items()}
+    homes = homes or {base: None}
+    tables = sorted(name for name in os.listdir(root) if re.fullmatch(r"(?i)[^.~].*\.(csv|tsv|xlsx)", name))
+    hint = f" If {' or '.join(tables)} holds the labels, give that file to --data." if tables else ""
     if not any(_children(tree, home) for home in homes):
-        tables = sorted(
-            path.name for path in root.iterdir() if path.suffix.lower() in (".csv", ".tsv", ".xlsx")
-        )
-        hint = f" If {' or '.join(tables)} holds the labels, give that file to --data." if tables else ""
         raise VisionError(f"The images in {root.joinpath(*base)} are not in class folders. {expected}{hint}")
 
     inner = not splits and _splits_inside_classes(tree, base)
     layout = f"{', '.join(splits)}, each with a folder per class" if splits else "a folder per class"
-    yield Note(f"Layout: {layout}{', each with split folders' if inner else ''}{_below(base)}.")
+    yield Note(f"Layout: {layout}{', each with split folders' if inner else ''}{_below(base)}.{hint}")
     yield from tree.skipped
     for parts in tree.folders:
         home = next((home for home in homes if parts[: len(home)] == home), None)
         if home is None or parts == home:
-            reason = (
-                "outside the split folders"
-                if splits and home is None
-                else "in no class folder, so unlabelled"
-            )
+            reason = "outside the split folders" if splits and home is None else "in no class folder, so unlabelled"
             yield from (Skipped(name, reason) for _, name in tree.files(parts))
         else:
             label, split = parts[len(home)], parts[len(home) + 1] if inner else homes[home]

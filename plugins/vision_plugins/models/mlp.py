@@ -12,9 +12,7 @@ from vision_cli import model_plugin
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid}
 
 
-@model_plugin(
-    defaults=lambda _, data: {"img_size": min(max(data.side, 4), 32)}, head="head", optimizer="adamw"
-)
+@model_plugin(defaults=lambda _, data: {"img_size": min(max(data.side, 4), 32)}, head="head", optimizer="adamw")
 def mlp(
     num_classes: int,
     in_channels: int,

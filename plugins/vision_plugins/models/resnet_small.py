@@ -40,9 +40,9 @@ def _strided(before: int, after: int) -> nn.Module:
 
 
 class SmallResNet(nn.Module):
-    def __init__(self, stem: nn.Module, stages: list[nn.Module], pool: nn.Module, head: nn.Linear) -> None:
+    def __init__(self, stem: nn.Module, stages: list[nn.Module], head: nn.Linear) -> None:
         super().__init__()
-        self.stem, self.stages, self.pool, self.head = stem, nn.Sequential(*stages), pool, head
+        self.stem, self.stages, self.pool, self.head = stem, nn.Sequential(*stages), nn.AdaptiveAvgPool2d(1), head
 
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = self.head(self.pool(self.stages(self.stem(x))).flatten(1))
@@ -50,7 +50,10 @@ class SmallResNet(nn.Module):
 
 
 def _defaults(options: Mapping[str, Any], data: DataSummary) -> dict[str, Any]:
-    return {"img_size": min(max(data.side, 16), 64)}
+    # A whitening stem does as well fixed as trained, and then needs no gradient at the largest size.
+    stem = {"whiten": True, "group_lr": {"stem": 0}} if options["blocks"] == "pooled" else {}
+    # On photos, starting small is both quicker and more accurate.
+    return {"img_size": min(max(data.side, 16), 64), "progressive": 0.7 if data.side > 48 else 0.0, **stem}
 
 
 @model_plugin(defaults=_defaults, head="head")
@@ -66,9 +69,9 @@ def resnet_small(
     head = nn.Linear(widths[-1], num_classes)
     if blocks == "strided":
         stem = nn.Sequential(_conv(in_channels, widths[0]), *_norm_relu(widths[0]))
-        return SmallResNet(stem, list(map(_strided, widths, widths[1:])), nn.AdaptiveAvgPool2d(1), head)
+        return SmallResNet(stem, list(map(_strided, widths, widths[1:])), head)
     # Larger images are taken in larger patches, so that the last stage still sees much of the picture.
     stride = max(1, img_size // 48)
     stem = nn.Sequential(nn.Conv2d(in_channels, widths[0], 2 * stride, stride), nn.ReLU(inplace=True))
     nn.init.zeros_(head.weight)
-    return SmallResNet(stem, list(map(_pooled, widths, widths[1:])), nn.AdaptiveMaxPool2d(1), head)
+    return SmallResNet(stem, list(map(_pooled, widths, widths[1:])), head)

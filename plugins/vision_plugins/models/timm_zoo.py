@@ -55,9 +55,7 @@ def _short_name(arch: str, summary: str) -> Callable[..., nn.Module]:
     def defaults(options: Mapping[str, Any], data: DataSummary) -> dict[str, Any]:
         return _defaults(arch, options["pretrained"], data)
 
-    def build(
-        num_classes: int, in_channels: int, img_size: int, restoring: bool, pretrained: bool = True
-    ) -> nn.Module:
+    def build(num_classes: int, in_channels: int, img_size: int, restoring: bool, pretrained: bool = True) -> nn.Module:
         return _build(arch, num_classes, in_channels, img_size, pretrained and not restoring)
 
     build.__doc__ = summary
@@ -67,10 +65,6 @@ def _short_name(arch: str, summary: str) -> Callable[..., nn.Module]:
 resnet18 = _short_name("resnet18.a1_in1k", "Pretrained ResNet-18: a quick first choice for photos.")
 resnet34 = _short_name("resnet34.a1_in1k", "Pretrained ResNet-34.")
 resnet50 = _short_name("resnet50.a1_in1k", "Pretrained ResNet-50.")
-mobilenet_v3 = _short_name(
-    "mobilenetv3_large_100.ra_in1k", "Pretrained MobileNetV3-Large: small, for phones."
-)
+mobilenet_v3 = _short_name("mobilenetv3_large_100.ra_in1k", "Pretrained MobileNetV3-Large: small, for phones.")
 efficientnet_b0 = _short_name("efficientnet_b0.ra_in1k", "Pretrained EfficientNet-B0.")
-convnext_tiny = _short_name(
-    "convnext_tiny.fb_in22k_ft_in1k", "Pretrained ConvNeXt-T: the most accurate of these."
-)
+convnext_tiny = _short_name("convnext_tiny.fb_in22k_ft_in1k", "Pretrained ConvNeXt-T: the most accurate of these.")

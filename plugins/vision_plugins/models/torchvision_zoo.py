@@ -38,18 +38,14 @@ def torchvision_model(
 ) -> nn.Module:
     """Any classifier of torchvision, such as alexnet, vgg16, googlenet, resnet50 or densenet121."""
     if in_channels != 3:
-        raise VisionError(
-            "torchvision's models take colour images. Leave `channels` unset; grey ones are expanded."
-        )
+        raise VisionError("torchvision's models take colour images. Leave `channels` unset; grey ones are expanded.")
     fetch = pretrained and not restoring
     extra: dict[str, Any] = {"image_size": img_size} if arch.startswith("vit") else {}
     if arch in _AUXILIARY_HEADS:
         # Their weights expect a rescaling that torchvision turns on only as it downloads them.
         extra = {"transform_input": pretrained, "init_weights": not fetch}
     with fetching(arch, fetch):
-        model: nn.Module = models.get_model(
-            arch, weights="DEFAULT" if fetch else None, progress=False, **extra
-        )
+        model: nn.Module = models.get_model(arch, weights="DEFAULT" if fetch else None, progress=False, **extra)
     for name in _AUXILIARY_HEADS.get(arch, ()):
         setattr(model, name, None)
         model.aux_logits = False  # type: ignore[assignment]

@@ -13,9 +13,7 @@ def _tables_in(folder: Path) -> list[Path]:
     """The tables at the top of a folder, or of the lone folder in it."""
     for _ in range(4):
         entries = [p for p in folder.iterdir() if not p.name.startswith((".", "~$", "__MACOSX"))]
-        tables = [
-            p for p in entries if p.suffix.lower() in SUFFIXES and p.is_file() and not _is_our_output(p)
-        ]
+        tables = [p for p in entries if p.suffix.lower() in SUFFIXES and p.is_file() and not _is_our_output(p)]
         if tables or len(entries) != 1 or not entries[0].is_dir():
             return sorted(tables)
         folder = entries[0]
@@ -32,12 +30,17 @@ def _recognises(root: Path) -> bool:
     if root.is_file():
         return root.suffix.lower() in SUFFIXES
     tables = _tables_in(root)
+    if len(tables) != 1:
+        return False
     try:
-        return len(tables) == 1 and bool(
-            columns.choose_reading(tables[0], readings(tables[0], "utf-8"), Images(tables[0].parent))
-        )
+        files = Images(tables[0].parent)
+        rows = columns.choose_reading(tables[0], readings(tables[0], "utf-8"), files)
     except VisionError:  # It may well hold the labels, so the user should hear what is wrong with it.
         return True
+    # Beside class folders, a short list of class numbers can name files such as 1.jpg by chance.
+    folders = {name.rpartition("/")[0] for name in files.paths}
+    rivalled = sum(split_named(folder) is None for folder in folders) > 1
+    return columns.images_named(rows, files) > (len(files.paths) / 2 if rivalled else 0)
 
 
 @dataset_plugin(recognises=_recognises)
@@ -94,22 +97,14 @@ def table(
                 f"{path}, line {line}: a cell runs over several lines. Look for a quote that is never closed."
             )
         if len(names) == 1:
-            listed.setdefault(names[0], []).append(
-                Sample(files.path(names[0]), text, side, member_of, names[0])
-            )
+            listed.setdefault(names[0], []).append(Sample(files.path(names[0]), text, side, member_of, names[0]))
         else:
-            reason = (
-                f"an ambiguous name: it fits {' and '.join(names[:3])}"
-                if names
-                else "a row with no such file"
-            )
+            reason = f"an ambiguous name: it fits {' and '.join(names[:3])}" if names else "a row with no such file"
             yield Skipped(cell or f"line {line}", reason)
     if not sure:
         _refuse_rival_folders(path, listed)
     yield from _one_each(listed, by_folder=split_at is None and split is None)
-    yield from (
-        Skipped(name, "a file with no row in the table") for name in files.paths if name not in mentioned
-    )
+    yield from (Skipped(name, "a file with no row in the table") for name in files.paths if name not in mentioned)
     yield from files.skipped
 
 

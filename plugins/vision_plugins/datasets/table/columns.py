@@ -68,9 +68,7 @@ class Table:
         return f"'{self.titles[index]}'" if self.has_header and self.titles[index] else f"column {index + 1}"
 
     def listing(self, indices: Iterable[int]) -> str:
-        return ", ".join(
-            f"{self.title(i)} (such as '{next(filter(None, self.values(i)), '')[:30]}')" for i in indices
-        )
+        return ", ".join(f"{self.title(i)} (such as '{next(filter(None, self.values(i)), '')[:30]}')" for i in indices)
 
     def column(self, name: str) -> int:
         """A column by its title, or by its number from 1."""
@@ -90,9 +88,14 @@ def _matches(rows: Sequence[Row], images: Images) -> list[int]:
     """How many different images each column names, over an even sample of the rows."""
     rows = rows[:: len(rows) // _TRIAL_ROWS + 1]
     width = min(max((len(cells) for _, cells in rows), default=0), 200)
-    return [
-        len({name for _, cells in rows for name in images.named(_cell(cells, i))[:1]}) for i in range(width)
-    ]
+    return [len({name for _, cells in rows for name in images.named(_cell(cells, i))[:1]}) for i in range(width)]
+
+
+def images_named(rows: list[Row], images: Images) -> int:
+    """How many rows name an image, in the column that names most."""
+    counts = _matches(rows, images)
+    column = counts.index(max(counts)) if counts else 0
+    return sum(bool(images.named(_cell(cells, column))) for _, cells in rows)
 
 
 def choose_reading(path: Path, readings: dict[str, Reading], images: Images) -> list[Row]:
@@ -141,27 +144,19 @@ def lay_out(path: Path, rows: list[Row], images: Images, image: str | None) -> T
 
 
 def _with_header(path: Path, rows: list[Row], images: Images, image: int) -> Table:
-    first = next(
-        i for i, (_, cells) in enumerate(rows) if len(cells) > 1 and images.named(_cell(cells, image))
-    )
+    first = next(i for i, (_, cells) in enumerate(rows) if len(cells) > 1 and images.named(_cell(cells, image)))
     below = rows[first : first + 2000]
     known = {
-        (i, cell)
-        for _, cells in below
-        if images.named(_cell(cells, image))
-        for i, cell in enumerate(cells)
-        if cell
+        (i, cell) for _, cells in below if images.named(_cell(cells, image)) for i, cell in enumerate(cells) if cell
     }
 
     def is_data(cells: list[str]) -> bool:  # A row whose image is missing.
         return bool(_FILE_NAME.fullmatch(_cell(cells, image)) or known & set(enumerate(cells)))
 
     above = [i for i in range(first) if len(rows[i][1]) > 1 and not is_data(rows[i][1])]
-    worded = [
-        i for i in above if (_IMAGE_WORDS | _LABEL_WORDS) & {w for cell in rows[i][1] for w in _words(cell)}
-    ]
+    worded = [i for i in above if (_IMAGE_WORDS | _LABEL_WORDS) & {w for cell in rows[i][1] for w in _words(cell)}]
     wide = [i for i in above if len(rows[i][1]) >= min(len(cells) for _, cells in below[:5])]
-    header = (worded or wide or [None])[-1]
+    header = max(worded or wide, default=None)
     if header is None:
         body = [row for i, row in enumerate(rows) if i >= first or is_data(row[1])]
         return Table(path, [""] * max(len(cells) for _, cells in body), False, body, image)

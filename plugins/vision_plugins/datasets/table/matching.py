@@ -42,9 +42,7 @@ class Images:
         # A path from another machine ends with the whole path that the image has here.
         while not found and "/" in text:
             text = text.partition("/")[2]
-            found = [
-                name for name in self._by_ending.get(_key(text), []) if name.count("/") == text.count("/")
-            ]
+            found = [name for name in self._by_ending.get(_key(text), []) if name.count("/") == text.count("/")]
         if len(found) > 1:  # Letter case counts only where it tells files apart.
             found = [name for name in found if text in unicodedata.normalize("NFC", name)] or found
         for hint in filter(None, hints) if len(found) > 1 else ():
@@ -55,6 +53,5 @@ class Images:
 def _is_in(name: str, hint: str) -> bool:
     split = split_named(hint)
     return any(
-        _key(folder) == _key(hint) or (split and split_named(folder) == split)
-        for folder in name.split("/")[:-1]
+        _key(folder) == _key(hint) or (split and split_named(folder) == split) for folder in name.split("/")[:-1]
     )

@@ -36,10 +36,7 @@ def readings(path: Path, encoding: str) -> dict[str, Reading]:
         raise VisionError(f"{path} is not {encoding.upper()} text. {cure}") from None
     except LookupError:
         raise VisionError(f"'{encoding}' is not an encoding. {cure}") from None
-    return {
-        name: partial(_tidy, path, partial(_text_rows, path, text, mark))
-        for mark, name in _SEPARATORS.items()
-    }
+    return {name: partial(_tidy, path, partial(_text_rows, path, text, mark)) for mark, name in _SEPARATORS.items()}
 
 
 def _tidy(path: Path, rows: Reading) -> Iterator[Row]:
@@ -75,13 +72,9 @@ def _sheets(path: Path) -> list[Any]:
         with zipfile.ZipFile(path) as archive:
             if sum(info.file_size for info in archive.infolist()) > MAX_SHEET_BYTES:
                 raise VisionError(f"{path} unpacks to more than the limit of {MAX_SHEET_BYTES // 2**20} MiB.")
-        return list(
-            openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True).worksheets
-        )
+        return list(openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True).worksheets)
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError):
-        raise VisionError(
-            f"{path} is not a readable .xlsx workbook. Save it again, or as CSV UTF-8."
-        ) from None
+        raise VisionError(f"{path} is not a readable .xlsx workbook. Save it again, or as CSV UTF-8.") from None
 
 
 def _sheet_rows(sheet: Any) -> Iterator[Row]:

@@ -1,0 +1,1 @@
+"""What the tests share: made-up images, plugins with faults, real servers and a way to run commands."""

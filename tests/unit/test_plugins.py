@@ -1,0 +1,212 @@
+import gzip
+import json
+import struct
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load, save
+from sklearn.linear_model import RidgeClassifier
+from support.engine import fit, plan_of
+from support.shell import install
+from torchvision import datasets
+
+from vision_cli import DataSummary, Predictor, VisionError, check_plugin, dataset_plugin, samples_from_torch
+from vision_cli.authoring.summary import example_config, example_network
+from vision_cli.registry import discovery
+
+MODEL = """
+from torch import nn
+from vision_cli import model_plugin
+@model_plugin(img_size=4, epochs=1)
+def mine(num_classes: int):
+    return nn.Sequential(nn.Flatten(), nn.Linear(48, 8), nn.ReLU(), nn.Linear(8, num_classes))
+"""
+ENTRY = "[vision_cli.models]\nmine = {}:mine"
+QUICK = ["resnet_small", "lenet5", "cifar_cnn", "mlp", "shapes"]
+
+
+def built_ins():
+    return [plugin.name for plugin in discovery.installed() if plugin.kind == "model" and "framework" in plugin.package]
+
+
+@pytest.mark.parametrize(
+    "name", [*QUICK, *(pytest.param(n, marks=pytest.mark.slow) for n in built_ins() if n not in QUICK)]
+)
+def test_every_built_in_passes_the_check(name):
+    assert len(check_plugin(name)) >= 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("softmax", "returns logits: The model returns probabilities"),
+        ("relu", "never negative"),
+        ("sigmoid", "never negative"),
+        ("ten classes", "size the last layer from num_classes"),
+        ("inline", "forward makes a new Linear"),
+        ("unused", "No gradient reaches spare.weight"),
+        ("list", "A loaded copy gives other outputs"),
+        ("dropout", "One input gives two outputs"),
+        ("blind", "cannot tell 6 images apart"),
+    ],
+)
+def test_the_check_catches_each_classic_slip(kind, message):
+    with pytest.raises(VisionError, match=message):
+        check_plugin("slip", kind=kind)
+
+
+def test_the_check_runs_from_the_command_line_and_on_datasets(fresh):
+    assert fresh.run("plugins", "check", "slip").code == 1
+    assert all(check["problem"] is None for check in fresh.json("plugins", "check", "patients", "-D", "late=true"))
+
+    @dataset_plugin()
+    def restless():
+        yield from samples_from_torch([(np.random.default_rng().random((4, 4)), n % 2) for n in range(8)])
+
+    with pytest.raises(VisionError, match="8 samples differed"):
+        check_plugin(restless)
+
+
+def test_a_torch_dataset_becomes_samples_unless_it_is_random():
+    tensors = torch.utils.data.TensorDataset(torch.rand(6, 3, 8, 8), torch.arange(6) % 2)
+    samples = list(samples_from_torch(tensors, "train", ["cat", "dog"]))
+    assert [(s.label, s.split) for s in samples] == [("cat", "train"), ("dog", "train")] * 3
+    assert torch.equal(samples[4].image(), tensors[4][0])
+    with pytest.raises(VisionError, match="random transforms"):
+        next(samples_from_torch(datasets.FakeData(4, (3, 8, 8), transform=lambda _: torch.rand(3, 8, 8))))
+
+
+@pytest.mark.parametrize("blocks", ["pooled", "strided"])
+@pytest.mark.parametrize(("size", "channels"), [(4, 1), (7, 3), (33, 1), (224, 3)])
+def test_resnet_small_takes_any_size(blocks, size, channels):
+    plugin = discovery.load("model", "resnet_small")
+    config = example_config(plugin, {"blocks": blocks}, img_size=size, channels=channels)
+    assert example_network(plugin, config, 5).probe().shape == (2, 5)
+
+
+def test_resnet_small_s_defaults_suit_the_data():
+    plugin, cifar = discovery.load("model", "resnet_small"), DataSummary(10, 45_000, 32, 3)
+    many, few = (
+        example_config(plugin, {}, cifar),
+        example_config(plugin, {}, replace(cifar, train_images=250, side=400)),
+    )
+    assert (many.img_size, few.img_size) == (32, 64)
+    assert few.epochs > 5 * many.epochs
+    assert few.batch_size < many.batch_size / 4
+
+
+def test_show_counts_the_tutorial_net_s_parameters_and_flops(fresh):
+    about = fresh.json("plugins", "show", "cifar_cnn")
+    assert about["parameters"] == 62_006
+    assert about["layers"][0] == {
+        "name": "features.0",
+        "type": "Conv2d",
+        "output": [6, 28, 28],
+        "parameters": 456,
+        "flops": 2 * 450 * 784,
+    }
+    assert about["flops"] == sum(layer["flops"] for layer in about["layers"])
+    assert "relu | gelu | tanh | sigmoid" in fresh("plugins", "show", "mlp", "-P", "widths=8,4")
+
+
+def test_a_linear_model_stays_under_70_percent_on_shapes():
+    plan = plan_of(dataset="shapes", img_size=32)
+    (x, y), held_out = (
+        (plan.pixels.take(r).reshape(len(r), -1) / 255, plan.dataset.targets[r]) for r in map(plan.dataset.rows, (0, 2))
+    )
+    assert RidgeClassifier(300).fit(x, y).score(*held_out) < 0.7
+
+
+def test_loading_one_plugin_imports_no_other_and_a_broken_one_breaks_only_itself(extra_site, fresh, colours):
+    install(extra_site, "broken", "raise RuntimeError('oops')", "[vision_cli.datasets]\nbroken = broken:x")
+    errors = {plugin["name"]: plugin["error"] for plugin in fresh.json("plugins", "list") if plugin["error"]}
+    assert errors == {"broken": "The dataset plugin 'broken' from broken failed to import: RuntimeError: oops"}
+    assert plan_of(colours).config.dataset == "folder"
+    code = "import sys; from vision_cli.registry.discovery import load; load('dataset', 'shapes'); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert [name for name in modules if name.startswith("vision_plugins.datasets.")] == [
+        "vision_plugins.datasets.shapes"
+    ]
+
+
+def test_two_packages_with_one_name_are_both_named(extra_site, fresh):
+    for package in ("first", "second"):
+        install(extra_site, package, MODEL, ENTRY.format(package))
+    assert "first and second both provide" in fresh.refuses("submit", "train", "--plugin", "mine")
+
+
+@pytest.mark.parametrize(("old", "new", "how"), [("ReLU", "Tanh", "other outputs"), ("8", "9", "no longer fit")])
+def test_a_plugin_edited_since_is_caught_on_load(extra_site, colours, tmp_path, old, new, how):
+    install(extra_site, "edited", MODEL, ENTRY.format("edited"))
+    path = fit(colours, plugin="mine").save(tmp_path / "m")
+    assert Predictor(path).classes == ["blue", "green", "red"]
+    (extra_site / "edited.py").write_text(
+        MODEL.replace(f" {old}", f" {new}").replace(f"({old}", f"({new}").replace(f".{old}", f".{new}")
+    )
+    del sys.modules["edited"]
+    with pytest.raises(VisionError, match=f"'mine' has changed since .*{how}"):
+        Predictor(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"plugin": "os:system"}, "No model plugin is named 'os:system'"),
+        ({"plugin": "timm", "options": {"arch": "hf-hub:someone/model"}}, "timm has no model"),
+        ({"format": 99}, "newer vision-cli"),
+        ({"classes": None}, "damaged"),
+    ],
+)
+def test_a_model_file_can_name_only_what_is_installed(colours, tmp_path, change, message):
+    record = fit(colours)
+    info = record.plan.info.model_dump() | change
+    (tmp_path / "m").write_bytes(save(load(record.files["best"]), {"vision_cli": json.dumps(info)}))
+    with pytest.raises(VisionError, match=message):
+        Predictor(tmp_path / "m")
+
+
+def test_mnist_is_read_through_torchvision_and_a_failed_download_says_where_files_go(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.MNIST, "mirrors", [f"file://{tmp_path}/nowhere/"])
+    with pytest.raises(VisionError, match=f"train-images-idx3-ubyte.gz.* put them in {tmp_path}/MNIST/raw"):
+        plan_of(tmp_path, dataset="mnist")
+    for name, count in (("train", 40), ("t10k", 10)):
+        images = np.random.default_rng(count).bytes(count * 784)
+        files = {"images-idx3": struct.pack(">4I", 0x803, count, 28, 28) + images}
+        files["labels-idx1"] = struct.pack(">2I", 0x801, count) + bytes(n % 10 for n in range(count))
+        for kind, data in files.items():
+            (tmp_path / f"MNIST/raw/{name}-{kind}-ubyte.gz").write_bytes(gzip.compress(data))
+    monkeypatch.setattr(datasets.MNIST, "resources", [(name, None) for name, _ in datasets.MNIST.resources])
+    plan = plan_of(tmp_path, plugin="resnet_small")
+    assert (plan.config.dataset, plan.config.img_size, plan.config.channels, plan.config.hflip) == (
+        "mnist",
+        28,
+        1,
+        False,
+    )
+    assert plan.dataset.classes == list("0123456789")
+    assert np.bincount(plan.dataset.splits).tolist() == [30, 10, 10]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "count"), [("cifar10", datasets.CIFAR10, 10), ("cifar100", datasets.CIFAR100, 100)]
+)
+def test_cifar_is_read_through_torchvision(tmp_path, monkeypatch, name, kind, count):
+    import pickle
+
+    monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
+    (folder := tmp_path / kind.base_folder).mkdir()
+    (folder / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: [f"c{n}" for n in range(count)]}))
+    for seed, (file, _) in enumerate(kind.train_list + kind.test_list):
+        planes = np.random.default_rng(seed).integers(50, size=(2 * count, 3, 1024), dtype=np.uint8) + np.uint8(
+            [[200], [0], [0]]
+        )
+        (folder / file).write_bytes(
+            pickle.dumps({"data": planes.reshape(-1, 3072), "fine_labels": list(range(count)) * 2})
+        )
+    plan = plan_of(tmp_path, plugin="resnet_small")
+    assert (plan.config.dataset, len(plan.dataset.classes), plan.config.hflip) == (name, count, True)
+    assert plan.info.preprocessing.mean == pytest.approx([0.88, 0.1, 0.1], abs=0.01)

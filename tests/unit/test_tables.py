@@ -1,0 +1,186 @@
+import csv
+import io
+
+import openpyxl
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support.engine import catalog_of, dataset_of, listing
+from support.images import put
+
+from vision_cli import VisionError
+from vision_plugins.datasets.table import reading
+
+NAMES = [f"images/{n:03}.png" for n in range(6)]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return put(tmp_path, *NAMES)
+
+
+def table(folder, text, name="labels.csv"):
+    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return folder / name
+
+
+def labels(path, **options):
+    return {name: label for name, (label, _) in listing(path, dataset_options=options).items()}
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
+@given(
+    classes=st.lists(
+        st.sampled_from(["cat", "NA", "None", "01", "1", "a, b", 'say "x"', "x;y", "猫"]),
+        min_size=2,
+        max_size=3,
+        unique=True,
+    ),
+    separator=st.sampled_from(",;\t"),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+    header=st.sampled_from([None, ("image", "label"), ("FILENAME", "CLASS"), ("Id", "Species"), ("Bild", "Art")]),
+    spell=st.sampled_from(
+        [
+            str,
+            lambda n: n[7:],
+            lambda n: n[7:-4],
+            lambda n: n.replace("/", "\\"),
+            str.upper,
+            "./{}".format,
+            "C:\\me/{}".format,
+        ]
+    ),
+    habits=st.sets(st.sampled_from(["bom", "title", "blank", "spaces", "quotes", "swap", "extra", "trailing"])),
+)
+def test_a_table_as_people_save_it_reads_as_a_clean_one(folder, classes, separator, line_end, header, spell, habits):
+    expected = {name: classes[index % len(classes)] for index, name in enumerate(NAMES)}
+    rows = ([list(header)] if header else []) + [[spell(name), label] for name, label in expected.items()]
+    if "spaces" in habits:
+        rows = [[f" {cell} " for cell in row] for row in rows]
+    if "swap" in habits:
+        rows = [row[::-1] for row in rows]
+    if "extra" in habits:
+        rows = [[*row, "weight" if header and not index else f"{index}.5"] for index, row in enumerate(rows)]
+    if "trailing" in habits:
+        rows = [[*row, "", ""] for row in rows]
+    if "blank" in habits:
+        rows = [*rows[:3], [], ["", ""], *rows[3:], []]
+    if "title" in habits:
+        rows = [["Field survey 2024"], [], *rows]
+    text = io.StringIO()
+    quoting = csv.QUOTE_ALL if "quotes" in habits else csv.QUOTE_MINIMAL
+    csv.writer(text, delimiter=separator, lineterminator=line_end, quoting=quoting).writerows(rows)
+    path = table(folder, "\ufeff" * ("bom" in habits) + text.getvalue())
+    assert labels(path) == expected
+    assert catalog_of(path).skipped == []
+
+
+def test_a_workbook_reads_as_it_shows(folder):
+    book = openpyxl.Workbook()
+    book.active.append(["notes", "nothing here"])
+    sheet = book.create_sheet("Labels")
+    for row in (["Survey"], [], ["id", "label"], [1, 1.0], [2, "NA"], ["003", True]):
+        sheet.append(row)
+    sheet["A4"].number_format = sheet["A5"].number_format = "000"
+    book.save(folder / "labels.xlsx")
+    assert labels(folder) == {NAMES[1]: "1", NAMES[2]: "NA", NAMES[3]: "TRUE"}
+
+
+def test_what_does_not_match_is_counted_and_named(folder):
+    put(folder, "other/004.png")
+    path = table(folder, "id,label\n999,a\n000,a\n001,b\n001,b\n002,a\n002,b\n003,\n004,a\n5,a\n")
+    assert labels(path) == {NAMES[0]: "a", NAMES[1]: "b"}
+    assert {name: why.partition(":")[0] for name, why in catalog_of(path).skipped} == {
+        "999": "a row with no such file",
+        "5": "a row with no such file",
+        "004": "an ambiguous name",
+        NAMES[2]: "listed with two labels",
+        NAMES[3]: "has no label",
+        NAMES[5]: "a file with no row in the table",
+    }
+
+
+def test_a_missing_file_is_never_taken_from_another_folder(tmp_path):
+    put(tmp_path, "a/1.png", "a/2.png", "b/3.png")
+    assert set(labels(table(tmp_path, "file,label\na/1.png,x\na/2.png,y\na/3.png,x\n"))) == {"a/1.png", "a/2.png"}
+
+
+def test_a_competition_layout_matches_ids_in_the_folder_that_the_table_is_named_for(tmp_path):
+    put(tmp_path, *(f"{split}/{n}.png" for split in ("train", "test") for n in range(4)))
+    path = table(tmp_path, ",id,label\n0,3,1\n1,2,0\n2,1,1\n3,0,0\n", "train.csv")
+    assert labels(path) == {"train/3.png": "1", "train/2.png": "0", "train/1.png": "1", "train/0.png": "0"}
+
+
+def test_ambiguous_columns_are_listed_with_the_option(folder):
+    path = table(folder, "file,colour,shape\n000,red,round\n001,red,flat\n002,blue,flat\n")
+    with pytest.raises(VisionError, match=r"'colour' \(such as 'red'\), 'shape' .* -D label=COLUMN"):
+        labels(path)
+    assert (
+        labels(path, label="SHAPE")
+        == labels(path, label="3")
+        == dict(zip(NAMES, ["round", "flat", "flat"], strict=False))
+    )
+
+
+def test_a_split_column_is_respected_and_a_strange_value_refused(folder):
+    path = table(folder, "file,label,Set\n000,train,Train\n001,bus,train\n002,bus,VALID\n003,train,test\n")
+    assert list(listing(path).values()) == [("train", "train"), ("bus", "train"), ("bus", "val"), ("train", "test")]
+    with pytest.raises(VisionError, match="'holdout', which is not a split"):
+        listing(table(folder, "file,label,split\n000,a,train\n001,b,holdout\n"))
+
+
+def test_a_group_stays_on_one_side_and_an_unused_one_is_pointed_out(tmp_path):
+    put(tmp_path, *(f"{n}.png" for n in range(60)))
+    path = table(tmp_path, "file,label,patient\n" + "".join(f"{n}.png,{'ab'[n % 2]},P{n // 5}\n" for n in range(60)))
+    assert any('-D "group=patient"' in note for note in catalog_of(path).notes)
+    dataset = dataset_of(path, dataset_options={"group": "patient"})
+    sides = {(int(name[:-4]) // 5, side) for name, side in zip(dataset.catalog.ids, dataset.splits, strict=True)}
+    assert len(sides) == 12
+    assert {side for _, side in sides} == {0, 1, 2}
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_never_guessed(folder, encoding):
+    table(folder, "file,label\n000,café\n001,thé\n".encode(encoding))
+    with pytest.raises(VisionError, match=r"not UTF-8 text.*-D encoding="):
+        labels(folder)
+    assert list(labels(folder, encoding=encoding).values()) == ["café", "thé"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('file,label\n000,a\n001,"b\n002,a\n', "line 3: a cell runs over several lines"),
+        ("file,label\n000,a\n001,b, c\n002,a\n", "line 3 has more cells than the header"),
+        ("file,label\nx,a\n", "No column of .* names an image"),
+        ("", "No column of .* names an image"),
+    ],
+)
+def test_a_broken_table_names_the_cause(folder, text, message):
+    with pytest.raises(VisionError, match=message):
+        labels(table(folder, text))
+
+
+@pytest.mark.parametrize(
+    "text", ["class,count\na,2\nb,1\n", "path,label,confidence,error\na/1.png,b,0.9,\nb/1.png,a,0.9,\n"]
+)
+def test_a_table_that_is_not_the_labels_leaves_the_folders_in_charge(tmp_path, text):
+    table(put(tmp_path, "a/1.png", "b/1.png"), text)
+    assert labels(tmp_path) == {"a/1.png": "a", "b/1.png": "b"}
+
+
+def test_a_table_of_something_else_does_not_quietly_replace_the_folders(tmp_path):
+    table(put(tmp_path, "a/1.png", "a/2.png", "b/3.png"), "file,camera\n1.png,x\n2.png,y\n3.png,x\n")
+    with pytest.raises(VisionError, match="--dataset folder"):
+        labels(tmp_path)
+
+
+def test_a_table_past_a_limit_is_refused(folder, monkeypatch):
+    path = table(folder, "file,label\n000,a\n001,b\n")
+    monkeypatch.setattr(reading, "MAX_ROWS", 2)
+    with pytest.raises(VisionError, match="past the limit"):
+        labels(path)
+    with open(path, "ab") as file:
+        file.truncate(reading.MAX_BYTES + 1)
+    with pytest.raises(VisionError, match="limit of 256 MiB"):
+        labels(path)
