@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
 from support import sample_plugins, services
 from support.images import colour_folder
 from support.shell import Shell, install, need

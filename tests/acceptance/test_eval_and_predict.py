@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 from sklearn import metrics as sk
+
 from support.engine import fit
 from support.images import colour_folder, put
-
 from vision_cli import Client, Predictor, VisionError
 from vision_cli.inference.filing import folder_names
 

@@ -3,9 +3,9 @@ import json
 import numpy as np
 import onnxruntime
 import pytest
+
 from support.engine import fit
 from support.shell import install
-
 from vision_cli import Predictor
 
 MOODY = """
@@ -24,7 +24,7 @@ def moody(num_classes: int):
 @pytest.mark.parametrize("channels", [3, 1])
 def test_onnx_takes_uint8_rgb_batches_of_any_length_and_gives_calibrated_probabilities(fresh, tmp_path, channels):
     record = fit(
-        plugin="resnet_small", dataset="shapes", dataset_options={"count": 240, "size": 16}, epochs=2, channels=channels
+        plugin="resnet_small", dataset="shapes", dataset_options={"count": 900, "size": 16}, epochs=2, channels=channels
     )
     predictor = Predictor(model := record.save(tmp_path / "m.safetensors"))
     assert predictor.network.info.temperature != 1

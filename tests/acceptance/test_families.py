@@ -4,9 +4,9 @@ import statistics
 from collections import Counter
 
 import pytest
+
 from support.images import colour_folder
 from support.shell import until
-
 from vision_cli.jobs.search import Tried, next_point
 from vision_cli.reports.run_view import repeating_command
 from vision_cli.spec import SweepOptions

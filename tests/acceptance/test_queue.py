@@ -9,9 +9,9 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import insert, update
+
 from support.services import PASSWORD
 from support.shell import COMMAND, install, until
-
 from vision_cli.jobs import broker, leases
 from vision_cli.jobs.slots import Slot, make_slots
 from vision_cli.jobs.submit import insert_run

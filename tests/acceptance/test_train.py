@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+
 from support.images import colour_folder
 from support.shell import install, until
 

@@ -6,8 +6,8 @@ from html import unescape
 
 import httpx
 import pytest
-from support.images import colour_folder, encoded, noisy
 
+from support.images import colour_folder, encoded, noisy
 from vision_cli.web.guard import MAX_REQUEST_BYTES
 
 RED, BLUE = encoded(noisy((200, 40, 40), 1)), encoded(noisy((40, 40, 200), 1), "JPEG")

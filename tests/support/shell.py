@@ -63,7 +63,7 @@ class Shell:
     """A user with a home of their own. Commands run in this process, to save imports; workers are real."""
 
     def __init__(self, home, **variables):
-        self.home, self.started = home, []
+        self.home, self.logs, self.started = home, home.parent, []
         self.variables = {"VISION_HOME": str(home), "VISION_MIN_FREE_GB": "0.01", **variables}
 
     @contextlib.contextmanager
@@ -110,7 +110,7 @@ class Shell:
 
     def start(self, *words, program=COMMAND, **options):
         """The installed command, as a process of its own."""
-        log = self.home.with_name(f"{self.home.name}-{len(self.started)}.log")
+        log = self.logs / f"{self.home.name}-{len(self.started)}.log"
         environment = os.environ | self.variables | options.pop("env", {})
         with open(log, "w") as output:
             options = {"stdout": output, "stderr": output, "stdin": subprocess.DEVNULL, **options}

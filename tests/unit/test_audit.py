@@ -1,9 +1,10 @@
+import gc
 import shutil
 
 import pytest
+
 from support.engine import plan_of
 from support.images import encoded, photo
-
 from vision_cli.data import decode
 
 
@@ -57,4 +58,5 @@ def test_training_reuses_what_the_audit_decoded(fresh, photos, monkeypatch):
         uncached = plan_of(photos, plugin="resnet_small").pixels.uncached
     assert uncached == 0
     assert fresh.json("cache", "show")["kinds"]["pixels"] == 60 * (64 * 64 * 3 + 8)
+    gc.collect()  # The audit ran in this process, which would count as still using its pixels.
     assert fresh.json("cache", "clear")["bytes"] > 0

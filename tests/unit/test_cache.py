@@ -4,10 +4,10 @@ import sys
 
 import numpy as np
 import pytest
+
 from support.engine import fit, plan_of
 from support.images import colour_folder, put
 from support.shell import ROOT
-
 from vision_cli import VisionError
 from vision_cli.data import decode, index, pixels
 from vision_cli.data.cache import Cache

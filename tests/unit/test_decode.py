@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageCms, ImageDraw
+
 from support.engine import plan_of
 from support.images import colour_folder, encoded, photo
-
 from vision_cli import VisionError
 from vision_cli.data import decode
 from vision_cli.data.decode import DecodeRule, Unreadable
@@ -74,7 +74,7 @@ def test_a_dataset_has_one_scale_for_its_deep_images_and_a_model_refuses_another
             Image.fromarray(values).save(tmp_path / name / f"{index}.png")
     plan = plan_of(tmp_path)
     means = plan.pixels.take(np.arange(10)).mean((1, 2, 3))
-    assert plan.info.preprocessing.value_range == (0, 4096)
+    assert plan.info.preprocessing.value_range == (256, 4096)
     assert means[:5].min() > 220 > 60 > means[5:].max()
     with pytest.raises(Unreadable, match="trained on 0 to 4096"):
         pixels(np.full((8, 8), 50_000, np.uint16), value_range=(0, 4096))

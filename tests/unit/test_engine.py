@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 import torch
+
 from support.engine import Record, fit, plan_of
 from support.images import colour_folder, put
-
 from vision_cli import Predictor, VisionError
 from vision_cli.engine.events import Stopped
 from vision_cli.engine.optimizers import Muon, make_optimizers

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 import torch
+
 from support.engine import fit, plan_of
 from support.images import colour_folder, put
-
 from vision_cli import VisionError
 from vision_cli.inference.model_file import read_info
 

@@ -6,9 +6,9 @@ import unicodedata
 import zipfile
 
 import pytest
+
 from support.engine import catalog_of, dataset_of, listing, plan_of
 from support.images import colour_folder, put
-
 from vision_cli import VisionError
 from vision_cli.data import sources
 

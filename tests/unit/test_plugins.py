@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load, save
 from sklearn.linear_model import RidgeClassifier
-from support.engine import fit, plan_of
-from support.shell import install
 from torchvision import datasets
 
+from support.engine import fit, plan_of
+from support.shell import install
 from vision_cli import DataSummary, Predictor, VisionError, check_plugin, dataset_plugin, samples_from_torch
 from vision_cli.authoring.summary import example_config, example_network
 from vision_cli.registry import discovery

@@ -1,6 +1,6 @@
 import pytest
-from support.engine import plan_of
 
+from support.engine import plan_of
 from vision_cli import VisionError
 from vision_cli.errors import redact
 from vision_cli.settings import load_settings

@@ -3,9 +3,9 @@ import shutil
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+
 from support.engine import dataset_of, plan_of
 from support.images import colour_folder, put
-
 from vision_cli.data.split import TEST, TRAIN, VAL, deal_folds, stratify, units_of
 
 SHARES = st.sampled_from([(0.7, 0.15, 0.15), (0.6, 0.2, 0.2), (0.8, 0.2, 0.0)])

@@ -5,9 +5,9 @@ import openpyxl
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+
 from support.engine import catalog_of, dataset_of, listing
 from support.images import put
-
 from vision_cli import VisionError
 from vision_plugins.datasets.table import reading
 

@@ -50,9 +50,8 @@ def run_training(attempt: Attempt) -> None:
     outcome = train(plan, attempt.device, recorder, team=team, family=family, resume=resume, checkpoint_seconds=every)
     if request.fold:
         folds.hand_back(attempt, outcome)
-    return recorder.succeed(
-        outcome, {"timings": {"data": loaded - attempt.started, "training": time.monotonic() - loaded}}, extra
-    )
+    timings = {"data": loaded - attempt.started, "training": time.monotonic() - loaded}
+    return recorder.succeed(outcome, {"timings": timings | {"steps_per_second": outcome.steps_per_second}}, extra)
 
 
 def _pin(attempt: Attempt, plan: Plan) -> None:

@@ -52,6 +52,7 @@ class Worker:
         self._supervisor = Supervisor(self.store, settings, self._launcher, self._stopping)
         self._idle_since = time.monotonic()
         self._problem: str | None = None
+        self._stop_on(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
         self._life = try_lock(settings, life_lock(self.name))
         self._announce()
 
@@ -63,7 +64,6 @@ class Worker:
 
         app.task(name=broker.WAKE)(wake)
         worker_shutting_down.connect(lambda **_: self._stopping.set(), weak=False)
-        self._stop_on(signal.SIGTERM, signal.SIGINT)
         try:
             broker.wake(self.settings, self.slot.queues, times=0)
         except broker.BrokerDown as error:
@@ -97,7 +97,6 @@ class Worker:
 
     def serve_one(self) -> None:
         """Run the one job of a private queue, attached to the terminal."""
-        self._stop_on(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
         threading.Thread(target=self._keep_house, daemon=True).start()
         self.work("its terminal")
         if self._problem:

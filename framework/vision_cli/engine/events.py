@@ -39,6 +39,7 @@ class Outcome:
     predictions: dict[str, list[Labelled]]
     temperature: float
     best_epoch: int | None = None
+    steps_per_second: float | None = None
     notes: list[str] = field(default_factory=list)
 
 

@@ -11,7 +11,7 @@ from vision_cli.inference.network import Network
 from vision_cli.registry.contracts import Plugin
 
 # The penalty on squared weights, for features scaled to a mean square of 1.
-_PENALTY = 10.0
+_PENALTY = 100.0
 
 
 def find_head(module: nn.Module, plugin: Plugin, num_classes: int) -> str | None:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from contextlib import nullcontext
 from itertools import pairwise
 
@@ -58,6 +59,7 @@ class Loop:
         self.scaler = torch.GradScaler(self.network.device.type, enabled=dtype == torch.float16)
         saver.parts = [*self.optimizers, self.scaler]
 
+        self.steps_taken, self.seconds = 0, 0.0
         self.edges = batch_edges(len(self.dataset.rows(TRAIN)), self.config.batch_size, self.team.size)
         self.steps_per_epoch = math.ceil((len(self.edges) - 1) / self.config.accumulate)
         self.total_steps = 0 if frozen else self.steps_per_epoch * self.config.epochs
@@ -78,8 +80,11 @@ class Loop:
                 raise VisionError("This model takes images of one size only. Use --set progressive=0.") from error
         try:
             while self.total_steps and state.epoch < config.epochs and not self._stalled():
+                started, first_step = time.perf_counter(), state.step
                 rate = self._train_epoch()
                 loss, correct, images = self._sums(_EPOCH)
+                self.steps_taken += state.step - first_step
+                self.seconds += time.perf_counter() - started
                 metrics = self.validate(state.epoch + 1)
                 state.epoch += 1
                 state.sums[_EPOCH] = 0

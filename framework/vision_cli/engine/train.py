@@ -114,7 +114,8 @@ def train(
         network.module.load_state_dict(state.best_weights)
         outputs["test"] = dataset.rows(TEST), whole.logits(dataset.rows(TEST), "testing")
     outcome = outcome_of(dataset, outputs, state.temperature)
-    return replace(outcome, best_epoch=state.best_epoch, notes=_advice(plan, rows, logits))
+    pace = loop.steps_taken / loop.seconds if loop.steps_taken else None
+    return replace(outcome, best_epoch=state.best_epoch, steps_per_second=pace, notes=_advice(plan, rows, logits))
 
 
 def _solve_head_first(loop: Loop, head: str | None, has_head: bool) -> None:

@@ -34,10 +34,9 @@ def heat_map(network: Network, pixels: Pixels, target: int) -> NDArray[np.float3
         if gradient is not None:
             heat = (gradient.mean((2, 3), keepdim=True) * maps[-1]).sum(1, keepdim=True)
             heat = heat.relu() if heat.max() > 0 else heat - heat.min()
-        else:  # With no feature map, the smoothed gradient of the pixels themselves.
-            heat = functional.adaptive_avg_pool2d(
-                torch.autograd.grad(logit, inputs)[0].abs().sum(1, keepdim=True).cpu(), 8
-            )
+        else:  # With no feature map, each pixel's own contribution, smoothed.
+            contribution = torch.autograd.grad(logit, inputs)[0] * inputs
+            heat = functional.adaptive_avg_pool2d(contribution.sum(1, keepdim=True).relu().cpu(), 8)
     weights: NDArray[np.float32] = (heat / heat.max().clamp(min=1e-12))[0, 0].detach().cpu().numpy()
     return weights
 

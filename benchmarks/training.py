@@ -1,0 +1,161 @@
+"""Time to a trained model."""
+
+import csv
+import random
+import shutil
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.harness import ROOT, Bench, ratio
+
+EXAMPLES = ROOT / "examples"
+
+
+def _race(
+    bench: Bench, job: str, ours: Sequence[object], metric: str, peers: dict[str, tuple[float, list[object]]]
+) -> None:
+    """Each seed runs us with an empty cache and with a full one, and then each peer."""
+    results: dict[str, list[tuple[float, float]]] = {}
+    for seed in bench.seeds:
+        with bench.home() as home:
+            for side in ("vision-cli, cold cache", "vision-cli, warm cache"):
+                timing = home.train(*ours, "--seed", seed)
+                results.setdefault(side, []).append((timing.seconds, timing.json["metrics"][metric]))
+        for side, (_, (script, *words)) in peers.items():
+            timing = bench.peer(str(script), *words, seed)
+            results.setdefault(side, []).append((timing.seconds, float(timing.output)))
+    times = {side: bench.report(job, side, *zip(*rows, strict=True)) for side, rows in results.items()}
+    for side, (target, _) in peers.items():
+        for cache in ("cold", "warm"):
+            ratio(job, f"{cache}, against {side}", times[side] / times[f"vision-cli, {cache} cache"], target)
+
+
+def cifar10(bench: Bench) -> None:
+    """CIFAR-10 to 86.5%, against Lightning with the same net."""
+    ours = ["--config", EXAMPLES / "cifar10_fast.toml", "--data", bench.data / "cifar10", "--dataset", "folder"]
+    peer: list[object] = ["lightning_small", "CIFAR10", bench.data / "torchvision", 6, 0.01]
+    peers = {"Lightning, bf16": (3.0, [*peer, "bf16-mixed"]), "Lightning, fp32": (5.0, [*peer, "32-true"])}
+    _race(bench, "cifar10", ours, "test_accuracy", peers)
+
+
+def cifar10_cnn(bench: Bench) -> None:
+    """CIFAR-10 to 57%, against the tutorial's settings in plain PyTorch."""
+    ours = ["--config", EXAMPLES / "cifar10_cnn.toml", "--data", bench.data / "cifar10", "--dataset", "folder"]
+    _race(
+        bench, "cifar10_cnn", ours, "test_accuracy", {"the tutorial": (8, ["tutorial_cnn", bench.data / "torchvision"])}
+    )
+
+
+def ants_bees(bench: Bench) -> None:
+    """Ants and bees to 93%, against fastai with the same weights."""
+    data = bench.data / "hymenoptera"
+    peers = {"fastai fine_tune(1)": (4.0, ["fastai_tune", data, 1, 224, 0.008])}
+    _race(bench, "ants_bees", ["--config", EXAMPLES / "ants_bees.toml", "--data", data], "val_accuracy", peers)
+
+
+def _split_trashnet(bench: Bench) -> Path:
+    """Our split of TrashNet as folders, so that the peer gets the same one."""
+    root = bench.work / "trashnet"
+    if not root.exists():
+        with bench.home() as home:
+            home.train("--plugin", "mlp", "--data", bench.data / "trashnet", "--epochs", 1)
+            rows = csv.DictReader(home("runs", "predictions", 1, "--csv").output.splitlines())
+        sides = {row["sample"]: row["split"] for row in rows}
+        for path in (bench.data / "trashnet").glob("*/*"):
+            name = f"{path.parent.name}/{path.name}"
+            (target := root / sides.get(name, "train") / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, target)
+    return root
+
+
+def trashnet(bench: Bench) -> None:
+    """A whole pretrained ResNet-18 tuned on TrashNet, against fastai at the same image size."""
+    data = _split_trashnet(bench)
+    ours = ["--plugin", "resnet18", "--data", data, "--img-size", 160, "--epochs", 2]
+    _race(
+        bench, "trashnet", ours, "test_accuracy", {"fastai fine_tune(3)": (2.5, ["fastai_tune", data, 3, 160, 0.008])}
+    )
+
+
+def gpu(bench: Bench) -> None:
+    """On a CUDA card: Fashion-MNIST to 93% against Lightning, and CIFAR-10 to 94%."""
+    data, on_gpu = bench.data / "torchvision", ["--device", "cuda"]
+    ours = ["--plugin", "resnet_small", "--dataset", "fashion_mnist", "--data", data, "--epochs", 3, *on_gpu]
+    peer = ["lightning_small", "FashionMNIST", data, 6, 0.01, "bf16-mixed"]
+    _race(bench, "fashion_mnist_gpu", ours, "test_accuracy", {"Lightning, bf16": (5, peer)})
+    with bench.home() as home:
+        words = ["--config", EXAMPLES / "cifar10_94.toml", "--data", bench.data / "cifar10", "--dataset", "folder"]
+        runs = [home.train(*words, *on_gpu, "--seed", seed).json for seed in bench.seeds]
+    seconds = [run["results"]["timings"]["training"] for run in runs]
+    bench.report(
+        "cifar10_94", "training alone; target 94% in 10 s", seconds, [r["metrics"]["test_accuracy"] for r in runs]
+    )
+
+
+def recipes(bench: Bench) -> None:
+    """The defaults and the other examples, once each, with an empty cache."""
+    torchvision, small = ["--data", bench.data / "torchvision"], ["--plugin", "resnet_small"]
+    cifar, insects = ["--data", bench.data / "cifar10", "--dataset", "folder"], ["--data", bench.data / "hymenoptera"]
+    jobs: dict[str, list[object]] = {
+        "demo": [*small],
+        "trashnet": [*small, "--data", bench.data / "trashnet"],
+        "fashion_mnist, 2 epochs": [*small, "--dataset", "fashion_mnist", *torchvision, "--epochs", 2],
+        "cifar10, 5 epochs": [*small, *cifar, "--epochs", 5],
+        "ants_bees, convnext_tiny": ["--config", EXAMPLES / "ants_bees.toml", *insects, "--plugin", "convnext_tiny"],
+        "ants_bees_tutorial": ["--config", EXAMPLES / "ants_bees_tutorial.toml", *insects],
+        "mnist_lenet": ["--config", EXAMPLES / "mnist_lenet.toml", *torchvision],
+        "mnist_lenet_tutorial": ["--config", EXAMPLES / "mnist_lenet_tutorial.toml", *torchvision],
+        "cifar10_cnn_tutorial": ["--config", EXAMPLES / "cifar10_cnn_tutorial.toml", *cifar],
+    }
+    for name, words in jobs.items():
+        with bench.home() as home:
+            timing = home.train(*words)
+        metrics = timing.json["metrics"]
+        bench.report("recipes", name, [timing.seconds], [metrics["test_accuracy"] or metrics["val_accuracy"]])
+
+
+def sweep(bench: Bench) -> None:
+    """24 trials on Fashion-MNIST with early stopping, against the same trials in full."""
+    words = ["--plugin", "lenet5", "--dataset", "fashion_mnist", "--data", bench.data / "torchvision", "--epochs", 6]
+    words += ["--img-size", 28, "--trials", 24, "--method", "random", "--search", "lr=0.002..0.3:log"]
+    words += ["--search", "weight_decay=0.001..0.3:log", "--search", "augment=none,light"]
+    times = {}
+    for side in ("--prune", "--no-prune"):
+        with bench.home() as home:
+            timing = home("submit", "sweep", *words, side, "--json")
+        metrics = timing.json["metrics"]
+        times[side] = bench.report(
+            "sweep", side, [timing.seconds], [metrics["val_accuracy"]], test=metrics["test_accuracy"]
+        )
+    ratio("sweep", "against every trial in full", times["--no-prune"] / times["--prune"], 2)
+
+
+def wrong_labels(bench: Bench) -> None:
+    """Flip 5% of TrashNet's labels, and see how many the folds rank in their top 10%."""
+    recalls, seconds = [], []
+    for seed in bench.seeds:
+        paths, chance = sorted((bench.data / "trashnet").glob("*/*")), random.Random(seed)
+        classes, flipped = sorted({path.parent.name for path in paths}), set(chance.sample(paths, len(paths) // 20))
+        with open(table := bench.work / "flipped.csv", "w") as file:
+            for path in paths:
+                others = [name for name in classes if name != path.parent.name]
+                print(f"{path},{chance.choice(others) if path in flipped else path.parent.name}", file=file)
+        with bench.home() as home:
+            words = [
+                "--plugin",
+                "resnet18",
+                "--freeze",
+                "--folds",
+                5,
+                "--split",
+                "80/20",
+                "-D",
+                f"images={paths[0].parents[1]}",
+            ]
+            seconds.append(home.train("--data", table, *words).seconds)
+            rows = sorted(home("runs", "predictions", 1, "--json").json, key=lambda row: row["label_confidence"])
+        found = sum(bench.data / "trashnet" / row["sample"] in flipped for row in rows[: len(rows) // 10])
+        recalls.append((found / len(flipped), found / (len(rows) // 10)))
+    recall, precision = (f"{statistics.median(values):.1%}" for values in zip(*recalls, strict=True))
+    bench.report("wrong_labels", "top 10%; target recall 70%", seconds, recall=recall, precision=precision)

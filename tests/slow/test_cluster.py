@@ -1,0 +1,130 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from support.images import colour_folder
+from support.services import PASSWORD, free_port
+from support.shell import ROOT, need, until
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_laptop_trains_on_remote_workers_through_s3_and_predicts_from_the_result(
+    shells, cluster_urls, s3, colours, tmp_path
+):
+    shared = (
+        cluster_urls
+        | s3.variables
+        | {"VISION_ARTIFACTS_URL": "s3://bucket/lab", "VISION_LEASE_SECONDS": "3", "VISION_CHECKPOINT_SECONDS": "0"}
+    )
+    laptop, first, second = (shells(**shared) for _ in range(3))
+    laptop("db", "upgrade")
+    data = colour_folder(tmp_path / "photos")
+    pushed, again = (
+        laptop.json("data", "push", data),
+        laptop.json("data", "push", shutil.copytree(data, tmp_path / "copy")),
+    )
+    assert (pushed["uploaded"], again["uploaded"], again["url"]) == (True, False, pushed["url"])
+    s3.files().put(str(data), "bucket/plain", recursive=True)
+    shutil.rmtree(data)
+
+    worker = first.worker()
+    run = laptop.train("--data", pushed["url"], "--epochs", 8, "-P", f"control={tmp_path}", "--detach")["id"]
+    until((tmp_path / "slow").exists)
+    worker.kill()
+    (tmp_path / "slow").unlink()
+    second.worker()
+    resumed, unbroken = laptop.json("runs", "watch", run), laptop.train("--data", "s3://bucket/plain", "--epochs", 8)
+    assert resumed["attempt"] == 2
+    assert "Resuming at step" in laptop("runs", "logs", run)
+    assert resumed["metrics"] == unbroken["metrics"]
+    assert resumed["checkpoint"].startswith("s3://bucket/lab/runs/1/attempt-2/")
+    assert len(s3.files().find("bucket/lab/runs/1")) == 3
+    assert [row["label"] for row in laptop.json("predict", run, colours / "red")] == ["red"] * 20
+
+    laptop("export", run, "-o", tmp_path / "m.safetensors")
+    assert laptop.json("submit", "eval", tmp_path / "m.safetensors", "--data", pushed["url"])["counts"]["test"] == 18
+    assert all(finding["ok"] for finding in laptop.json("doctor"))
+    laptop("runs", "delete", run, "--yes")
+    assert s3.files().find("bucket/lab/runs/1") == []
+    assert "nothing at s3://bucket/typo" in laptop.refuses(
+        "submit", "train", "--plugin", "tiny", "--data", "s3://bucket/typo"
+    )
+    assert second.start("worker", env={"VISION_ARTIFACTS_URL": "s3://bucket/other"}).wait() == 1
+
+
+def compose_config(**variables):
+    program = need(shutil.which("docker-compose"), "docker-compose")
+    command = [program, "--env-file", os.devnull, "--profile", "gpu", "config", "--format", "json"]
+    return subprocess.run(
+        command, cwd=ROOT, env={"PATH": os.environ["PATH"], **variables}, capture_output=True, text=True
+    )
+
+
+def test_the_compose_file_has_no_built_in_secret_and_opens_nothing(colours):
+    secrets = {
+        "POSTGRES_PASSWORD": PASSWORD,
+        "REDIS_PASSWORD": PASSWORD,
+        "VISION_TOKEN": PASSWORD,
+        "VISION_DATA": str(colours),
+    }
+    for missing in secrets:
+        assert missing in compose_config(**{k: v for k, v in secrets.items() if k != missing}).stderr
+    services = json.loads(compose_config(**secrets).stdout)["services"]
+    assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
+    assert [name for name, service in services.items() if "healthcheck" not in service] == ["migrate"]
+    assert [volume.get("read_only") for volume in services["gpu-worker"]["volumes"] if volume["target"] == "/data"] == [
+        True
+    ]
+
+
+def test_the_compose_file_s_own_commands_make_a_working_cluster(shells, postgres, colours, tmp_path):
+    secrets = {
+        "POSTGRES_PASSWORD": PASSWORD,
+        "REDIS_PASSWORD": "other-secret",
+        "VISION_TOKEN": "third-secret",
+        "VISION_DATA": str(colours),
+    }
+    ui_port, redis_port = free_port(), free_port()
+    text = compose_config(**secrets).stdout.replace("$$", "$")
+    # What the containers' network and volumes would provide.
+    stand_ins = {
+        "@postgres:": "@127.0.0.1:",
+        "@redis:": "@127.0.0.1:",
+        "0.0.0.0": "127.0.0.1",
+        '"/artifacts"': f'"{tmp_path}/artifacts"',
+    }
+    stand_ins |= {"5432": str(postgres.port), "6379": str(redis_port), "8080": str(ui_port)}
+    services = json.loads(re.sub("|".join(map(re.escape, stand_ins)), lambda match: stand_ins[match[0]], text))[
+        "services"
+    ]
+    postgres.new_database(services["postgres"]["environment"]["POSTGRES_DB"])
+    homes = {name: shells(**services[name]["environment"]) for name in ("postgres", "redis", "migrate", "worker", "ui")}
+
+    def healthy(name):
+        kind, *words = services[name]["healthcheck"]["test"]
+        variables = os.environ | homes[name].variables
+        variables["PATH"] = f"{Path(sys.executable).parent}:{postgres.bin}:{variables['PATH']}"
+        return subprocess.run(words, shell=kind == "CMD-SHELL", env=variables, capture_output=True).returncode == 0
+
+    program, *words = services["redis"]["command"]
+    homes["redis"].start(*words, "--bind", "127.0.0.1", "--set-proc-title", "no", program=program, cwd=tmp_path)
+    until(lambda: healthy("redis") and healthy("postgres"))
+    assert homes["migrate"].start(*services["migrate"]["command"]).wait() == 0
+    assert not healthy("worker")
+    for name in ("worker", "ui"):
+        homes[name].start(*services[name]["command"])
+        until(lambda name=name: healthy(name))
+    assert homes["migrate"].train("--data", colours)["status"] == "succeeded"
+    assert (
+        "succeeded"
+        in httpx.get(f"http://127.0.0.1:{ui_port}/?token=third-secret", follow_redirects=True, trust_env=False).text
+    )
+    assert (tmp_path / "appendonlydir").exists()

@@ -1,0 +1,331 @@
+"""Each fault strikes real processes, and the run must end as an unbroken one does."""
+
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+from safetensors.numpy import load_file
+
+from support.shell import alive, install, need, until
+from vision_cli.jobs import broker
+
+pytestmark = pytest.mark.slow
+LEASE = 3
+QUICK = {
+    "VISION_LEASE_SECONDS": str(LEASE),
+    "VISION_SWEEP_SECONDS": "0.5",
+    "VISION_CHECKPOINT_SECONDS": "0",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def outcome(shell, run_id):
+    run = shell.client.wait(run_id, timeout=120)
+    assert run.status == "succeeded", shell.client.logs(run_id)
+    weights = {kind: {k: v.tobytes() for k, v in load_file(run.checkpoints[kind]).items()} for kind in ("best", "last")}
+    store = shell.client.store
+    return weights, run.metrics, store.history(run_id), store.step_losses(run_id), store.predictions(run_id)
+
+
+@pytest.fixture(scope="module")
+def unbroken(vision, colours):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        return outcome(vision, vision.train("--data", colours, "--epochs", 8)["id"])
+
+
+class Scene:
+    def __init__(self, shell, data, control):
+        self.shell, self.data, self.control = shell, data, control
+        shell.variables |= QUICK
+
+    def submit(self, fault=""):
+        options = ("-P", f"control={self.control}", "-P", f"fault={fault}")
+        self.id = self.shell.train("--data", self.data, "--epochs", 8, *options, "--detach")["id"]
+
+    def begin(self, fault=""):
+        """Start a worker and a run, and return once the run is part of the way through."""
+        self.worker = self.shell.worker()
+        self.submit(fault)
+        until((self.control / "slow").exists)
+        self.job = int((self.control / "reached").read_text())
+
+    @property
+    def run(self):
+        return self.shell.client.run(self.id)
+
+    def end(self):
+        """The run's outcome, once no process and no spare file is left."""
+        (self.control / "slow").unlink(missing_ok=True)
+        result = outcome(self.shell, self.id)
+        self.shell("workers", "stop", "--drain")
+        until(lambda: not self.shell.processes())
+        folder = Path(self.run.checkpoint).parents[1]
+        assert sorted(path.name for path in folder.rglob("*") if path.is_file()) == [
+            "best.safetensors",
+            "last.safetensors",
+            "samples.csv.gz",
+        ]
+        return result
+
+
+@pytest.fixture
+def scene(either, colours, tmp_path):
+    (tmp_path / "control").mkdir()
+    return Scene(either, colours, tmp_path / "control")
+
+
+def test_a_killed_worker_takes_its_job_s_children_along_and_another_resumes(scene, unbroken):
+    scene.begin("child")
+    scene.worker.kill()
+    until(lambda: not alive(scene.job) and not alive(int((scene.control / "child").read_text())))
+    until(lambda: scene.run.stalled)
+    assert "stalled" in scene.shell("runs", "list")
+    scene.shell.worker()
+    assert scene.end() == unbroken
+    assert scene.run.attempt == 2
+    assert "Resuming at step 1" in scene.shell.client.logs(scene.id)
+
+
+def test_watching_restarts_a_local_worker_that_was_killed(fresh, colours, tmp_path, unbroken):
+    scene = Scene(fresh, colours, tmp_path)
+    fresh.variables["VISION_LEASE_SECONDS"] = "3600"
+    scene.submit()
+    until((tmp_path / "slow").exists)
+    os.kill(fresh.client.workers()[0].pid, signal.SIGKILL)
+    assert fresh.json("runs", "watch", scene.id)["attempt"] == 2
+    assert scene.end() == unbroken
+
+
+@pytest.mark.parametrize("victim", ["job", "nursery"])
+def test_a_killed_job_is_resumed_by_the_same_worker(scene, unbroken, victim):
+    scene.begin()
+    os.kill(scene.job if victim == "job" else psutil.Process(scene.job).ppid(), signal.SIGKILL)
+    assert scene.end() == unbroken
+    assert scene.run.attempt == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"), [("die saving", "SIGKILL"), ("segfault once", "Segmentation fault"), ("hang once", "in on_step")]
+)
+def test_a_job_that_dies_in_a_save_crashes_or_hangs_is_resumed(scene, unbroken, fault, said):
+    scene.shell.worker(VISION_HANG_SECONDS="8")
+    scene.submit(fault)
+    assert scene.end() == unbroken
+    assert scene.run.attempt == 2
+    assert said in scene.shell.client.logs(scene.id)
+
+
+def test_a_plugin_that_always_crashes_is_given_up_on(scene):
+    scene.shell.worker()
+    scene.submit("segfault")
+    run = scene.shell.client.wait(scene.id, timeout=120)
+    assert (run.status, run.attempt) == ("failed", 3)
+    assert "SIGSEGV" in run.error
+    assert scene.shell.train("--data", scene.data)["worker"] == run.worker
+
+
+def test_sigterm_hands_the_run_back_without_using_up_an_attempt(scene, unbroken):
+    scene.shell.variables |= {"VISION_MAX_ATTEMPTS": "1", "VISION_CHECKPOINT_SECONDS": "3600"}
+    scene.begin()
+    scene.worker.terminate()
+    assert scene.worker.wait() == 0
+    assert scene.run.status == "queued"
+    assert scene.shell.client.store.checkpoint(scene.id, "resume").step >= 11
+    scene.shell.worker()
+    assert scene.end() == unbroken
+
+
+def test_draining_finishes_the_current_run_and_takes_no_other(scene):
+    scene.begin()
+    waiting = scene.shell.train("--data", scene.data, "--detach")["id"]
+    scene.shell("workers", "stop", "--drain")
+    assert (scene.run.status, scene.run.attempt, scene.shell.client.run(waiting).attempt) == ("succeeded", 1, 0)
+
+
+def pause_outside_a_transaction(scene, pids):
+    """SQLite cannot take a lock away from a stopped process, so nothing could go on until it woke."""
+    with scene.shell.client.store.database.write() as connection:
+        if connection.dialect.name == "sqlite":
+            connection.exec_driver_sql("COMMIT")
+            connection.exec_driver_sql("BEGIN EXCLUSIVE")
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        time.sleep(0.1)
+
+
+def test_a_worker_paused_past_its_lease_is_fenced_out_when_it_wakes(scene, unbroken):
+    scene.begin()
+    pause_outside_a_transaction(scene, paused := [scene.worker.pid, scene.job])
+    scene.shell.worker()
+    until(lambda: scene.run.attempt == 2)
+    for pid in paused:
+        os.kill(pid, signal.SIGCONT)
+    until(lambda: not alive(scene.job))
+    assert scene.end() == unbroken
+    assert scene.run.attempt == 2
+
+
+def test_a_database_down_for_longer_than_a_lease_costs_no_attempt(scene, unbroken, request):
+    scene.begin()
+    scene.shell.worker()  # It would reap, if it trusted the leases that lapse in an outage.
+    if scene.shell.client.settings.embedded:
+        with closing(sqlite3.connect(scene.shell.home / "vision.db", isolation_level=None)) as connection:
+            connection.execute("BEGIN EXCLUSIVE")
+            time.sleep(2 * LEASE)
+    else:
+        (server := request.getfixturevalue("postgres")).stop()
+        time.sleep(2 * LEASE)
+        server.start()
+    assert scene.end() == unbroken
+    assert scene.run.attempt == 1
+
+
+@pytest.mark.parametrize("fault", ["flushed", "restarted", "frozen"])
+def test_trouble_with_redis_loses_no_run(cluster, redis, colours, tmp_path, unbroken, fault, caplog):
+    scene = Scene(cluster, colours, tmp_path)
+    scene.begin()
+    {"flushed": bool, "restarted": redis.stop, "frozen": lambda: redis.process.send_signal(signal.SIGSTOP)}[fault]()
+    try:
+        second = cluster.train("--data", colours, "--epochs", 8, "--detach")["id"]
+        assert ("queued all the same" in caplog.text) == (fault != "flushed")
+        if fault != "frozen":
+            {"flushed": redis.flush, "restarted": redis.start}[fault]()
+        assert outcome(cluster, second) == scene.end() == unbroken
+    finally:
+        redis.process.send_signal(signal.SIGCONT)
+    assert scene.run.attempt == 1
+
+
+def test_duplicate_messages_finish_a_run_once(scene, unbroken):
+    scene.begin()
+    scene.shell.worker()
+    broker.wake(scene.shell.client.settings, ["default"], times=30)
+    assert scene.end() == unbroken
+    assert scene.run.attempt == 1
+
+
+@pytest.mark.parametrize("damaged", [["resume"], ["resume", "resume-previous"]])
+def test_a_damaged_checkpoint_falls_back_to_an_earlier_point(scene, unbroken, damaged):
+    scene.begin()
+    files = scene.shell.client.cancel(scene.id).checkpoints
+    for kind in damaged:
+        data = bytearray(Path(files[kind]).read_bytes())
+        data[len(data) // 2] ^= 1
+        Path(files[kind]).write_bytes(data)
+    scene.shell("runs", "resume", scene.id, "--detach")
+    assert scene.end() == unbroken
+    assert scene.shell.client.logs(scene.id).count("is damaged") == len(damaged)
+
+
+def test_data_that_changed_meanwhile_fails_the_resume_and_is_named(fresh, colours, tmp_path):
+    scene = Scene(fresh, shutil.copytree(colours, tmp_path / "copy"), tmp_path)
+    scene.begin()
+    fresh("runs", "cancel", scene.id)
+    (scene.data / "red/3.png").rename(scene.data / "blue/moved.png")
+    assert "(added: blue/moved.png; removed: red/3.png)" in fresh.refuses("runs", "resume", scene.id)
+
+
+def test_a_plugin_edited_meanwhile_fails_the_resume(fresh, extra_site, site, colours, tmp_path):
+    source = (site / "sample_plugins.py").read_text()
+    install(extra_site, "mine", source, "[vision_cli.models]\nmine = mine:tiny")
+    run = fresh.train("--data", colours, "--epochs", 99, "-P", f"control={tmp_path}", "--detach", plugin="mine")["id"]
+    until((tmp_path / "slow").exists)
+    fresh("runs", "cancel", run)
+    (extra_site / "mine.py").write_text(source.replace("ReLU", "Tanh"))
+    assert "'mine' has been edited" in fresh.refuses("runs", "resume", run)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=40m", "tmpfs", folder], capture_output=True)
+    need(mounted.returncode == 0, "the right to mount a small disk")
+    yield folder
+    subprocess.run(["umount", "-l", folder], check=True)
+
+
+def test_a_full_disk_ends_in_the_right_result_once_there_is_room(scene, unbroken, small_disk):
+    if scene.shell.client.settings.embedded:
+        scene.shell.home = small_disk / "home"
+        scene.shell.variables["VISION_HOME"] = str(scene.shell.home)
+    else:
+        scene.shell.variables["VISION_ARTIFACTS_URL"] = str(small_disk)
+    del scene.shell._client
+    scene.begin()
+    with open(small_disk / "filler", "wb", buffering=0) as filler:
+        for _ in range(40):  # Whatever the job frees is taken again.
+            with pytest.raises(OSError, match="No space"):
+                while True:
+                    filler.write(bytes(4096))
+            time.sleep(0.05)
+    (small_disk / "filler").unlink()
+    if (run := scene.shell.client.wait(scene.id, timeout=120)).status == "failed":
+        assert "The disk is full" in run.error
+        scene.shell("runs", "resume", scene.id, "--detach")
+    assert scene.end() == unbroken
+
+
+def test_twenty_first_ever_submits_at_once(either, colours):
+    words = ("submit", "train", "--plugin", "tiny", "--data", colours, "--epochs", 1, "--detach")
+    submits = [either.start(*words) for _ in range(20)]
+    assert [(process.wait(), len(process.log.read_text().splitlines())) for process in submits] == [(0, 1)] * 20
+    if not either.client.settings.embedded:
+        either.worker()
+    assert [(run.status, run.attempt) for run in map(either.client.wait, range(1, 21))] == [("succeeded", 1)] * 20
+    assert len(either.client.workers()) == 1
+
+
+def test_a_sweep_goes_on_through_killed_workers_with_no_client(scene):
+    words = ("--plugin", "tiny", "--data", scene.data, "--epochs", 8, "-P", f"control={scene.control}", "--no-prune")
+    workers = [scene.shell.worker(), scene.shell.worker()]
+    sweep = scene.shell.json("submit", "sweep", *words, "--search", "lr=0.001..0.1:log", "--trials", 5, "--detach")[
+        "id"
+    ]
+    until((scene.control / "slow").exists)
+    for worker in workers:
+        worker.kill()
+    (scene.control / "slow").unlink()
+    scene.shell.worker()
+    until(lambda: scene.shell.client.run(sweep).finished)
+    assert [run.status for run in [scene.shell.client.run(sweep), *scene.shell.client.runs(parent=sweep)]] == [
+        "succeeded"
+    ] * 6
+
+
+def test_two_processes_take_the_steps_of_one_and_score_each_image_once(fresh):
+    words = ("-D", "count=130", "-D", "size=8", "--epochs", 2, "--optimizer", "sgd", "--lr", 0.02, "--batch-size", 13)
+    words += ("--accumulate", 2, "--set", "precision=fp32", "--device", "cpu")
+    one, two = fresh.train(*words, plugin="mlp"), fresh.train(*words, "--gpus", 2, plugin="mlp")
+    assert "2 × cpu" in fresh("runs", "logs", two["id"])
+    for ours, theirs in zip(*(fresh.client.history(run["id"]) for run in (one, two)), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-4)
+    assert [row["sample"] for row in fresh.client.predictions(two["id"])] == [
+        row["sample"] for row in fresh.client.predictions(one["id"])
+    ]
+    assert (
+        fresh.train("--gpus", 2, "--device", "cpu", "--dataset", "patients", plugin="pretrained")["best_epoch"]
+        is not None
+    )
+    assert "plugin is broken" in fresh.refuses(
+        "submit", "train", "--plugin", "tiny", "--gpus", 2, "--device", "cpu", "-P", "fault=raise"
+    )
+
+
+def test_a_killed_rank_is_resumed_bit_for_bit(fresh, colours, tmp_path):
+    fresh.variables |= QUICK
+    words = ("--data", colours, "--epochs", 8, "--gpus", 2, "--device", "cpu")
+    expected = outcome(fresh, fresh.train(*words)["id"])
+    run = fresh.train(*words, "-P", f"control={tmp_path}", "--detach")["id"]
+    until((tmp_path / "slow").exists)
+    max(fresh.processes(), key=lambda process: len(process.parents())).kill()
+    (tmp_path / "slow").unlink()
+    assert outcome(fresh, run) == expected
+    assert fresh.client.run(run).attempt == 2

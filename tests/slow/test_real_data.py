@@ -1,0 +1,102 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import models
+
+from support.engine import fit
+from support.images import put
+from support.shell import ROOT
+from vision_cli import Predictor, find_images
+from vision_cli.data import decode
+
+pytestmark = pytest.mark.slow
+EXAMPLES = ROOT / "examples"
+
+
+def test_the_demo_reaches_95_percent(vision):
+    assert vision.train(plugin="resnet_small")["metrics"]["test_accuracy"] >= 0.95
+
+
+def test_trashnet_reaches_84_percent_and_predict_gives_the_recorded_labels(vision, real_data):
+    run = vision.train("--data", real_data / "trashnet", plugin="resnet_small")
+    assert run["metrics"]["test_accuracy"] >= 0.84
+    recorded = vision.client.predictions(run["id"], "test")
+    predicted = vision.json("predict", run["id"], *(real_data / "trashnet" / row["sample"] for row in recorded))
+    assert [row["label"] for row in predicted] == [row["predicted"] for row in recorded]
+
+
+@pytest.mark.parametrize(
+    ("example", "data", "words", "least"),
+    [
+        ("ants_bees", "hymenoptera", [], 0.93),
+        ("ants_bees", "hymenoptera", ["--plugin", "convnext_tiny"], 0.97),
+        ("mnist_lenet", "torchvision", [], 0.992),
+        ("cifar10_cnn", "cifar10", ["--dataset", "folder"], 0.57),
+    ],
+)
+def test_each_recipe_reaches_its_accuracy(vision, real_data, example, data, words, least):
+    metrics = vision.json(
+        "submit", "train", "--config", EXAMPLES / f"{example}.toml", "--data", real_data / data, *words
+    )["metrics"]
+    assert (metrics["test_accuracy"] or metrics["val_accuracy"]) >= least
+
+
+def test_the_dogs_and_cats_recipe_runs_on_any_folder_named_that_way(vision, tmp_path):
+    put(tmp_path, *(f"{label}.{number}.jpg" for label in ("red", "blue") for number in range(10)))
+    run = vision.json("submit", "train", "--config", EXAMPLES / "dogs_cats.toml", "--data", tmp_path, "--img-size", 64)
+    assert (run["classes"], run["metrics"]["test_accuracy"]) == (["blue", "red"], 1)
+
+
+def test_the_audit_finds_trashnet_s_conflicts_and_recompressed_copies(fresh, real_data, tmp_path):
+    report = fresh.json("data", "check", real_data / "trashnet")
+    assert len([group for group in report["conflicting_labels"] if group in report["exact_duplicates"]]) == 3
+    originals = sorted(shutil.copytree(real_data / "trashnet", tmp_path / "d").glob("*/*"))[::5]
+    for path in originals:
+        Image.open(path).reduce(2).save(f"{path}.copy.jpg", quality=50)
+    groups = fresh.json("data", "check", tmp_path / "d")["duplicates"]
+    assert sum(f"{path}.copy.jpg" in group for group in groups for path in group) >= 0.95 * len(originals)
+
+
+def test_the_audit_flags_under_half_a_percent_of_cifar(fresh, real_data):
+    assert sum(map(len, fresh.json("data", "check", real_data / "cifar10")["duplicates"])) < 300
+
+
+def test_every_real_format_decodes_and_twins_agree(real_data):
+    tree = find_images(real_data / "formats")
+    pictures = {
+        name: decode.decode(decode.read(path), decode.DecodeRule(32, 3)).astype(int)
+        for parts in tree.folders
+        for path, name in tree.files(parts)
+    }
+    assert (len(pictures), tree.skipped) == (220, [])
+    twins = [(f"exif-orientation/Landscape_{n}.jpg", "exif-orientation/Landscape_1.jpg") for n in range(9)]
+    twins += [(f"pillow/hopper.{kind}", "pillow/hopper.bmp") for kind in ("jpg", "gif", "webp", "avif", "Lab.tif")]
+    twins += [
+        ("pillow/16bit.MM.cropped.tif", "pillow/16bit.deflate.tif"),
+        ("pngsuite/basi6a16.png", "pngsuite/basn6a16.png"),
+    ]
+    assert [pair for pair in twins if np.abs(pictures[pair[0]] - pictures[pair[1]]).mean() > 5] == []
+    assert np.ptp(pictures["pillow/16bit.cropped.tif"]) > 150
+
+
+@pytest.mark.parametrize("arch", ["alexnet", "vgg11", "googlenet", "resnet18", "densenet121", "squeezenet1_1"])
+def test_torchvision_s_classics_train_from_scratch_and_load_again(colours, tmp_path, arch):
+    record = fit(colours, plugin="torchvision", model={"arch": arch, "pretrained": False}, epochs=1, batch_size=21)
+    assert Predictor(record.save(tmp_path / "m")).classes == ["blue", "green", "red"]
+
+
+def test_torchvision_s_weights_are_loaded_with_their_own_preprocessing(colours, tmp_path, monkeypatch):
+    """Random weights stand in for the download, in the place where torchvision keeps it."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    (folder := tmp_path / "hub/checkpoints").mkdir(parents=True)
+    weights = models.googlenet(init_weights=False).state_dict()
+    torch.save(weights, folder / models.GoogLeNet_Weights.DEFAULT.url.rpartition("/")[2])
+    record = fit(colours, plugin="torchvision", model={"arch": "googlenet"}, freeze=True)
+    shutil.rmtree(folder)
+    network = Predictor(record.save(tmp_path / "m")).network
+    assert torch.equal(network.module.conv1.conv.weight, weights["conv1.conv.weight"])
+    assert network.module.transform_input
+    assert (network.info.preprocessing.size, network.info.preprocessing.mean) == (224, [0.485, 0.456, 0.406])
