@@ -126,6 +126,7 @@ class TrainSpec(DataSpec):
     keep_every: int | None = option(None, "Also keep a checkpoint every this many epochs.", ge=1)
     precision: Literal["auto", "fp32"] = option("auto", "auto trains in 16 bits where that is faster.")
     whiten: bool = option(False, "From scratch, start the first convolution as a whitening of the images.")
+    fixed_norm: bool = option(False, "Keep batch norm's statistics as they are. On when fine-tuning.")
     progressive: float = option(0.0, "The share of steps trained at 1/2, then 3/4, of the size.", ge=0, lt=1)
     seed: int = option(0, "Seeds the weights, the order and the augmentation.", TRAINING, ge=0, lt=2**32)
 
@@ -177,7 +178,17 @@ SINGLE_AUGMENTATIONS = {"shift", "hflip", "vflip", "rotate", "crop", "jitter", "
 SCHEDULE_KEYS = {"step_every": {"step"}, "patience": {"plateau"}, "gamma": {"step", "plateau"}}
 TUNING_KEYS = {
     *("epochs", "accumulate", "optimizer", "lr", "head_lr", "group_lr", "momentum", "weight_decay"),
-    *("schedule", "warmup", "label_smoothing", "early_stop", "keep_every", "augment", "progressive", "whiten"),
+    *(
+        "schedule",
+        "warmup",
+        "label_smoothing",
+        "early_stop",
+        "keep_every",
+        "augment",
+        "progressive",
+        "whiten",
+        "fixed_norm",
+    ),
     *SINGLE_AUGMENTATIONS,
     *SCHEDULE_KEYS,
 }

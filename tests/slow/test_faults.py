@@ -263,8 +263,7 @@ def test_a_full_disk_ends_in_the_right_result_once_there_is_room(scene, unbroken
     with open(small_disk / "filler", "wb", buffering=0) as filler:
         for _ in range(40):  # Whatever the job frees is taken again.
             with pytest.raises(OSError, match="No space"):
-                while True:
-                    filler.write(bytes(4096))
+                list(map(filler.write, [bytes(4096)] * 20_000))
             time.sleep(0.05)
     (small_disk / "filler").unlink()
     if (run := scene.shell.client.wait(scene.id, timeout=120)).status == "failed":

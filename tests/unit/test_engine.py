@@ -153,7 +153,7 @@ def test_rates_go_by_parameter_group(colours):
         0.2,
         0.5,
     ]
-    with pytest.raises(VisionError, match="group_lr names 'bdy'.*Did you mean 'body'"):
+    with pytest.raises(VisionError, match=r"group_lr names 'bdy'.*Did you mean 'body'"):
         fit(colours, group_lr={"bdy": 0.1})
 
 

@@ -159,7 +159,7 @@ def test_classes_can_be_excluded_and_merged(tmp_path):
     assert "look alike" in catalog_of(tmp_path).notes[-1]
     rules = {"exclude_class": ["Not sure"], "rename_class": {"Cat": "cat"}}
     assert labels(tmp_path, **rules) == [("cat", None), ("cat", None), ("dog", None)]
-    with pytest.raises(VisionError, match="no class 'dgo' .* Did you mean 'dog'"):
+    with pytest.raises(VisionError, match=r"no class 'dgo' .* Did you mean 'dog'"):
         catalog_of(tmp_path, exclude_class=["dgo"])
 
 

@@ -10,7 +10,8 @@ from vision_cli.errors import VisionError
 from vision_cli.inference.network import Network
 from vision_cli.registry.contracts import Plugin
 
-# The penalty on squared weights, for features scaled to a mean square of 1.
+# The penalty on squared weights, for features scaled to a mean square of 1. A weaker one fits the training
+# images perfectly, which scores no better and leaves tuning no gradient to follow.
 _PENALTY = 100.0
 
 

@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from vision_cli.data.augment import augment, epoch_draws, shrink
 from vision_cli.data.batches import batch_edges, epoch_order
@@ -115,7 +116,7 @@ class Loop:
         first = (state.step - state.epoch * self.steps_per_epoch) * config.accumulate
         batches = self.runner.feeder([order[span] for span in spans[first:]])
 
-        self.module.train()
+        self._training_mode()
         for start in range(first, len(spans), config.accumulate):
             self.listener.progress("training", state.step, self.total_steps)
             seed_everything(config.seed, state.step, self.team.rank, device=device)
@@ -137,8 +138,15 @@ class Loop:
             if self.saver.due(epoch_ended=False):
                 self._sums(_EPOCH)
                 self.saver.save()
-                self.module.train()
+                self._training_mode()
         return config.lr * self._rate_factor(state.step - 1)
+
+    def _training_mode(self) -> None:
+        self.module.train()
+        # The head was solved for these statistics. With a batch's own, tuning would begin from a worse model.
+        for layer in self.module.modules() if self.config.fixed_norm else ():
+            if isinstance(layer, _BatchNorm):
+                layer.eval()
 
     def _backward(self, pixels: Tensor, targets: Tensor, images_in_step: int) -> Tensor:
         inputs, count = self.network.inputs(pixels), len(targets)

@@ -18,7 +18,7 @@ AUGMENTATIONS: dict[str, dict[str, Any]] = {
 }
 # Per optimiser: the rate from scratch, the rate for pretrained weights, momentum and weight decay.
 OPTIMISERS = {
-    "muon": (0.09, 0.003, 0.8, 0.05),
+    "muon": (0.09, 0.01, 0.8, 0.05),
     "adamw": (0.003, 0.0002, 0.9, 0.05),
     "adam": (0.001, 0.0001, 0.9, 0.0),
     "sgd": (0.05, 0.005, 0.9, 0.0005),
@@ -98,6 +98,7 @@ def _for_the_data(chosen: Mapping[str, Any], data: DataSummary) -> dict[str, Any
         "channels": data.channels,
         "epochs": epochs,
         "batch_size": batch_size,
+        "fixed_norm": finetune,
         "optimizer": optimiser,
         "lr": gentle_rate if finetune else float(f"{scratch_rate:.2g}"),
         "momentum": momentum,

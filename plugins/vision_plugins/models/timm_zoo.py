@@ -27,7 +27,9 @@ def _defaults(arch: str, pretrained: bool, data: DataSummary) -> dict[str, Any]:
     if weights is None:
         return scratch_defaults(arch, 224, False, data)
     if pretrained:
-        return pretrained_defaults(weights.input_size[-1], weights.mean, weights.std)
+        # The A1 recipe leaves large weights, which the usual gentle rate barely moves.
+        rate = {"lr": 0.0006} if str(weights.tag).startswith("a1") else {}
+        return pretrained_defaults(weights.input_size[-1], weights.mean, weights.std) | rate
     return scratch_defaults(arch, weights.input_size[-1], weights.fixed_input_size, data)
 
 

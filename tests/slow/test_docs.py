@@ -1,0 +1,112 @@
+"""The docs' `sh` and `python` blocks run as they are written, against a wheel installed outside the checkout."""
+
+import csv
+import io
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import httpx
+import pytest
+from PIL import Image, ImageCms
+from support.images import colour_folder, photo, put
+from support.shell import ROOT, Shell
+
+pytestmark = pytest.mark.slow
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def environment_with(folder, wanted):
+    """A new virtual environment, with links to some of this one's packages in place of downloads."""
+    venv.create(folder, symlinks=True)
+    [packages] = folder.glob("lib/*/site-packages")
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if wanted(path.name.lower()):
+            (packages / path.name).symlink_to(path)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def user(tmp_path_factory):
+    """Runs shell text as someone with the wheel installed, a folder of photos and one trained run."""
+    top = tmp_path_factory.mktemp("user")
+    bin_folder = environment_with(top / "env", lambda name: "vision_cli" not in name)
+    shell, work = Shell(top / "home"), colour_folder(top / "work/photos").parent
+    put(work / "more-photos", *(f"{colour}/new{n}.png" for colour in ("red", "green", "blue") for n in range(8)))
+    variables = os.environ | shell.variables | {"PATH": f"{bin_folder}:{os.environ['PATH']}", "PYTHONPATH": ""}
+
+    def run(script, program=("bash", "-euc")):
+        result = subprocess.run([*program, script], cwd=work, env=variables, capture_output=True, text=True)
+        assert result.returncode == 0, f"{script}\n{result.stdout}\n{result.stderr}"
+        return result.stdout
+
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", top], cwd=ROOT, check=True)
+    run(f"python -m pip install --no-deps --no-index {next(top.glob('*.whl'))}")
+    assert str(top) in run("python -c 'import vision_cli; print(vision_cli.__file__)'")
+    run("vision-cli submit train --plugin resnet_small --data photos --epochs 6")
+    run.work, run.shell, run.bin = work, shell, bin_folder
+    yield run
+    shell.close()
+
+
+@pytest.mark.parametrize("page", ["training", "data", "plugins", "deployment", "python"])
+def test_a_page_s_commands_and_snippets_run(user, page):
+    scripts = [(text, ("bash", "-euc")) for text in blocks(f"docs/{page}.md", "sh")]
+    scripts += [(text, ("python", "-c")) for text in blocks(f"docs/{page}.md", "python")]
+    assert scripts
+    for text, program in scripts:
+        user(text, program)
+
+
+def test_the_readme_s_tour_runs(user):
+    [tour] = [text for text in blocks("README.md", "sh") if text.startswith("vision-cli")]
+    assert "Test accuracy" in user(tour)
+
+
+def test_a_new_dataset_plugin_installs_passes_its_test_and_trains(user):
+    user(
+        "vision-cli plugins new site-photos --kind dataset; python -m pip install -e ./site-photos; python -m pytest site-photos"
+    )
+    assert "succeeded" in user("vision-cli submit train --plugin mlp --dataset site-photos --data photos --epochs 1")
+
+
+def test_the_wheel_holds_the_dashboard(user):
+    url = user.shell.server("ui", program=user.bin / "vision-cli", env={"PYTHONPATH": ""})
+    assert [
+        httpx.get(url + path, trust_env=False).status_code for path in ("/", "/runs/1", "/static/dashboard.js")
+    ] == [200] * 3
+
+
+def test_the_onnx_snippet_gives_predict_s_answers_without_torch(user, tmp_path):
+    folder = tmp_path / "more-photos/any"
+    folder.mkdir(parents=True)
+    exif, srgb = Image.Exif(), ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    exif[274] = 6
+    photo(1, (801, 603)).save(folder / "turned.jpg", exif=exif)
+    photo(2).convert("L").save(folder / "grey.png")
+    photo(3).save(
+        folder / "profile.webp",
+        icc_profile=srgb.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ"),
+    )
+    Image.merge("RGBA", [*photo(4).split(), photo(5).convert("L")]).save(folder / "alpha.png")
+    photo(6).save(folder / "turned.tif", exif=exif)
+    user(f"vision-cli export 1 -o {tmp_path}/model.onnx")
+    expected = list(csv.DictReader(io.StringIO(user(f"vision-cli predict 1 {folder} --csv"))))
+
+    bare = environment_with(tmp_path / "bare", lambda name: re.match(r"(onnxruntime|numpy|pil|pillow)\b", name))
+    script = (
+        "import importlib.util\nassert not importlib.util.find_spec('torch')\n"
+        + blocks("docs/deployment.md", "python")[0]
+    )
+    lines = subprocess.check_output([bare / "python", "-I", "-c", script], cwd=tmp_path, text=True).splitlines()
+    assert [line.split()[1] for line in lines] == [row["label"] for row in expected]
+    assert [float(line.split()[2]) for line in lines] == pytest.approx(
+        [float(row["confidence"]) for row in expected], abs=1e-4
+    )
