@@ -18,9 +18,10 @@ from vision_cli.jobs.workers import Worker, explain, live_workers, stop_workers
 from vision_cli.settings import load_settings
 from vision_cli.spec import Placement, TrainSpec, absolute_data, flattened, overlay, read_config, validate
 from vision_cli.store.artifacts import Artifacts
-from vision_cli.store.database import DatabaseDown, open_database
+from vision_cli.store.database import Database, DatabaseDown, open_database
 from vision_cli.store.queries import Filter, Store
 from vision_cli.store.records import Run, Status
+from vision_cli.store.tables import SCHEMA
 
 if TYPE_CHECKING:
     from vision_cli.data.audit import Audit
@@ -114,8 +115,10 @@ class Client:
                 command = local.worker_command(Slot(**row.local["slots"][0]))
                 self._started.append(subprocess.Popen(command, env=local.environment() | self.settings.environment()))
             return self.store.run(run_id)
-        started = local.start_workers(self.store.database, self.settings, row)
+        started = local.start_workers(self.store.database, self.settings, row, renew=wake)
         self._started += started
+        if wake and row.local and not started and {bool(worker.stop) for worker in self.workers()} == {True}:
+            log.warning("The local worker is stopping. `vision-cli runs watch %d` will start another.", run_id)
         if wake or started:
             from vision_cli.jobs import broker
 
@@ -314,10 +317,10 @@ class Client:
 
     def delete(self, *runs: Reference, dry_run: bool = False) -> list[int]:
         """Delete runs with their children and their files, and return the ids."""
-        return lifecycle.delete_runs(self.store, sorted({self._id(run) for run in runs}), dry_run)
+        return lifecycle.delete_runs(self.store.checked(), sorted({self._id(run) for run in runs}), dry_run)
 
     def prune(self, older_than: timedelta, *, dry_run: bool = False) -> list[lifecycle.Freed]:
-        return lifecycle.prune(self.store, older_than, dry_run)
+        return lifecycle.prune(self.store.checked(), older_than, dry_run)
 
     # Data
 
@@ -333,7 +336,7 @@ class Client:
         """Upload a dataset among the artifacts, once by content. The result's `url` is for `data`."""
         from vision_cli.jobs.push import push
 
-        return push(Path(absolute_data(str(data))), self.store.artifacts, progress)
+        return push(Path(absolute_data(str(data))), self.store.checked().artifacts, progress)
 
     def cache_usage(self) -> dict[str, Any]:
         from vision_cli.data.cache import Cache
@@ -349,10 +352,17 @@ class Client:
     # The installation
 
     def workers(self) -> list[Worker]:
-        return live_workers(self.store.database, self.settings)
+        return live_workers(self._even_if_older(), self.settings)
+
+    def _even_if_older(self) -> Database:
+        """Workers must be listed and stopped before a shared database can be upgraded."""
+        if "store" in vars(self) or self.settings.embedded:
+            return self.store.database
+        database = Database(self.settings)
+        return database if (database.revision() or SCHEMA) < SCHEMA else self.store.database
 
     def stop_workers(self, *names: str, drain: bool = False, wait: bool = True) -> list[str]:
-        stopped = stop_workers(self.store.database, self.settings, names, drain, wait)
+        stopped = stop_workers(self._even_if_older(), self.settings, names, drain, wait)
         return [worker.name for worker in stopped]
 
     def upgrade(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -68,6 +69,13 @@ def load_settings(home: str | Path | None = None) -> Settings:
         raise VisionError(
             f"Set {' and '.join(missing)} too, or unset all three URLs to work on this machine alone. "
             "With half a cluster, workers and clients would not see the same runs and files."
+        )
+    if settings.broker_url and not re.fullmatch(
+        r"rediss?://([^/#?@]*@)?[^/#?@]+(/\d*)?(\?[^@]*)?", settings.broker_url
+    ):
+        raise VisionError(
+            "VISION_BROKER_URL must look like redis://:password@host:6379/0, with any special characters in the "
+            "password percent-encoded."
         )
     return settings
 

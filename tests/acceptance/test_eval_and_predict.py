@@ -94,7 +94,7 @@ def test_one_bad_file_gets_an_error_row_in_every_format(vision, trained, tmp_pat
 
 
 def test_a_model_file_predicts_with_no_database(shells, trained, colours, tmp_path):
-    urls = dict.fromkeys(("VISION_BROKER_URL", "VISION_ARTIFACTS_URL"), "unused")
+    urls = {"VISION_BROKER_URL": "redis://127.0.0.1:1", "VISION_ARTIFACTS_URL": "unused"}
     shell = shells(VISION_DATABASE_URL="postgresql://127.0.0.1:1/none", **urls)
     assert (
         shell.json("predict", shutil.copy(trained["checkpoint"], tmp_path / "m.safetensors"), colours / "red/0.png")[0][

@@ -170,6 +170,15 @@ def test_a_worker_that_sees_other_artifacts_refuses_to_start(cluster, tmp_path):
     stranger = cluster.start("worker", env={"VISION_ARTIFACTS_URL": str(tmp_path / "elsewhere")})
     assert stranger.wait() == 1
     assert "is not the storage that this database's workers use" in stranger.log.read_text()
+    cluster.variables["VISION_ARTIFACTS_URL"] = str(tmp_path / "elsewhere")
+    assert "is not the storage" in cluster.refuses("runs", "prune", "--older-than", "0s")
+
+
+def test_an_idle_local_worker_is_replaced_when_credentials_change(fresh, colours):
+    first = fresh.train("--data", colours)
+    fresh.variables["HF_TOKEN"] = "new-secret"
+    assert fresh.train("--data", colours)["worker"] != first["worker"]
+    assert b"new-secret" not in (fresh.home / "vision.db").read_bytes()
 
 
 def test_a_worker_low_on_disk_claims_nothing_and_says_so(fresh, colours):

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from support.shell import until
+
 
 @pytest.fixture(scope="module")
 def four(vision, colours):
@@ -99,3 +101,29 @@ def test_prune_frees_files_and_keeps_metrics_and_aliased_models(fresh, colours):
     assert fresh.json("runs", "show", old["id"])["metrics"] == old["metrics"]
     assert "pruned" in fresh.refuses("predict", old["id"], colours)
     assert len(fresh.json("predict", "keep", colours)) == 60
+
+
+def test_what_an_unfinished_run_needs_is_spared(fresh, colours, tmp_path):
+    base = fresh.train("--data", colours)["id"]
+    words = (
+        "--init",
+        base,
+        "--dataset",
+        "patients",
+        "--epochs",
+        20,
+        "-P",
+        f"control={tmp_path}",
+        "--folds",
+        2,
+        "--detach",
+    )
+    (tmp_path / "reached").touch()
+    parent = fresh.train(*words)["id"]
+    until(lambda: fresh.client.runs(parent=parent, status="succeeded") and not (tmp_path / "slow").touch())
+    assert [item["run"] for item in fresh.json("runs", "prune", "--older-than", "0s")] == [base]
+    until(lambda: fresh.client.runs(parent=parent)[0].checkpoint)
+    fresh("runs", "cancel", parent)
+    assert "could be resumed" in fresh.refuses("runs", "delete", base, "--yes")
+    (tmp_path / "slow").unlink()
+    assert fresh.json("runs", "resume", parent)["status"] == "succeeded"

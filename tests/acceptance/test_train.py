@@ -180,7 +180,8 @@ def test_names_that_databases_reject_are_kept_readable(either, tmp_path):
 
 
 def test_listing_submitting_and_supervising_import_no_torch(vision, trained):
-    code = "import sys\nfrom vision_cli.cli.app import main\ntry: main()\nfinally: assert not {'torch', 'alembic'} & set(sys.modules)"
+    code = "import sys\nfrom vision_cli.cli.app import main\ntry: main()\n"
+    code += "finally: assert not {'torch', 'alembic'} & set(sys.modules)"
     for words in (["runs", "list"], ["submit", "train", "--plugin", "resnet_small", "--queue", "nobody", "--detach"]):
         subprocess.run([sys.executable, "-c", code, *words], env=os.environ | vision.variables, check=True)
     vision("runs", "cancel", "latest")

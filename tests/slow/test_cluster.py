@@ -53,7 +53,7 @@ def test_a_laptop_trains_on_remote_workers_through_s3_and_predicts_from_the_resu
     assert laptop.json("submit", "eval", tmp_path / "m.safetensors", "--data", pushed["url"])["counts"]["test"] == 18
     assert all(finding["ok"] for finding in laptop.json("doctor"))
     laptop("runs", "delete", run, "--yes")
-    assert s3.files().find("bucket/lab/runs/1") == []
+    assert [name for name in s3.files().find("bucket/lab/runs") if "/1/" in name] == []
     assert "nothing at s3://bucket/typo" in laptop.refuses(
         "submit", "train", "--plugin", "tiny", "--data", "s3://bucket/typo"
     )

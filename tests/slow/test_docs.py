@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 from PIL import Image, ImageCms
+
 from support.images import colour_folder, photo, put
 from support.shell import ROOT, Shell
 
@@ -71,9 +72,8 @@ def test_the_readme_s_tour_runs(user):
 
 
 def test_a_new_dataset_plugin_installs_passes_its_test_and_trains(user):
-    user(
-        "vision-cli plugins new site-photos --kind dataset; python -m pip install -e ./site-photos; python -m pytest site-photos"
-    )
+    user("vision-cli plugins new site-photos --kind dataset; python -m pip install -e ./site-photos")
+    user("python -m pytest site-photos")
     assert "succeeded" in user("vision-cli submit train --plugin mlp --dataset site-photos --data photos --epochs 1")
 
 

@@ -313,8 +313,10 @@ def test_two_processes_take_the_steps_of_one_and_score_each_image_once(fresh):
         fresh.train("--gpus", 2, "--device", "cpu", "--dataset", "patients", plugin="pretrained")["best_epoch"]
         is not None
     )
-    assert "plugin is broken" in fresh.refuses(
-        "submit", "train", "--plugin", "tiny", "--gpus", 2, "--device", "cpu", "-P", "fault=raise"
+    failed = fresh.train("--gpus", 2, "--device", "cpu", "-P", "fault=raise", "--detach")["id"]
+    assert (fresh.client.wait(failed).error, fresh.client.run(failed).attempt) == (
+        "ValueError: this plugin is broken",
+        1,
     )
 
 
@@ -328,3 +330,12 @@ def test_a_killed_rank_is_resumed_bit_for_bit(fresh, colours, tmp_path):
     (tmp_path / "slow").unlink()
     assert outcome(fresh, run) == expected
     assert fresh.client.run(run).attempt == 2
+
+
+def test_a_worker_cut_off_from_the_artifacts_leaves_the_queue_alone(cluster, colours, tmp_path):
+    cluster.worker()
+    (tmp_path / "artifacts").rename(tmp_path / "unmounted")
+    run = cluster.train("--data", colours, "--detach")["id"]
+    until(lambda: "cut off from the artifacts" in cluster.client.run(run).waiting_for)
+    (tmp_path / "unmounted").rename(tmp_path / "artifacts")
+    assert cluster.json("runs", "watch", run)["attempt"] == 1

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from support.images import colour_folder
+from support.shell import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +21,7 @@ def capped(megabytes, code, *words):
     variables = os.environ | {
         "OPENBLAS_NUM_THREADS": "1",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PYTHONPATH": str(ROOT / "tests"),
     }
     return subprocess.run(
         [sys.executable, "-c", code, *map(str, words)], preexec_fn=cap, env=variables, capture_output=True, text=True

@@ -76,7 +76,7 @@ def test_a_dataset_has_one_scale_for_its_deep_images_and_a_model_refuses_another
     means = plan.pixels.take(np.arange(10)).mean((1, 2, 3))
     assert plan.info.preprocessing.value_range == (256, 4096)
     assert means[:5].min() > 220 > 60 > means[5:].max()
-    with pytest.raises(Unreadable, match="trained on 0 to 4096"):
+    with pytest.raises(Unreadable, match="scale is 0 to 4096"):
         pixels(np.full((8, 8), 50_000, np.uint16), value_range=(0, 4096))
 
 
@@ -154,3 +154,21 @@ def test_over_a_tenth_unreadable_stops_the_run(tmp_path):
         (tmp_path / f"red/bad{index}.jpg").touch()
     with pytest.raises(VisionError, match="Cannot read 2 of 17 images"):
         plan_of(tmp_path)
+
+
+def test_a_stray_value_does_not_flatten_a_deep_image():
+    ramp = np.linspace(0, 1, 1024, dtype=np.float32).reshape(32, 32)
+    ramp[5, 5] = -9999
+    assert decode.inspect(encoded(Image.fromarray(ramp), "TIFF"))[-2:] == (0, 1)
+
+
+def test_an_8_bit_picture_in_a_wider_array_is_not_stretched_and_another_scale_is_refused():
+    dark = np.asarray(PHOTO) // 4
+    assert gap(dark / 255, dark) == gap(dark.astype(np.int64), dark) == 0
+    with pytest.raises(Unreadable, match="scale is 0 to 4096"):
+        pixels(dark / 255, value_range=(0, 4096))
+
+
+def test_white_is_zero_in_a_deep_tiff_that_says_so():
+    ramp = np.linspace(0, 65535, 1024).astype(np.uint16).reshape(32, 32)
+    assert pixels(bytes(imagecodecs.tiff_encode(ramp, photometric=0)))[[0, -1], [0, -1], 0].tolist() == [255, 0]

@@ -24,7 +24,7 @@ def test_freeze_solves_the_head_and_leaves_the_body_alone(colours):
 
 
 def test_tuning_never_ends_worse_than_the_solved_head(colours):
-    record = fit(colours, plugin="pretrained", lr=5.0, epochs=1)
+    record = fit(plugin="pretrained", dataset_options={"count": 120, "size": 8}, lr=5.0, epochs=1, best_metric="loss")
     assert record.epochs[1]["val_loss"] > record.epochs[0]["val_loss"]
     assert record.outcome.best_epoch == 0
     assert record.outcome.scores["val"].metrics["loss"] == record.epochs[0]["val_loss"]

@@ -209,3 +209,26 @@ def test_an_archive_past_a_limit_or_cut_short_is_refused(tmp_path, monkeypatch):
         os.truncate(archive, 512 * 18 if kind != "tar" else tarfile.open(archive).getmembers()[9].offset)  # noqa: SIM115
         with pytest.raises(VisionError, match="damaged or incomplete"):
             catalog_of(archive)
+
+
+@pytest.mark.parametrize(
+    ("beside", "splits"),
+    [("eval/a/1.png", {"train", "val"}), ("testSet/a/1.png", {"train", "test"}), ("unlabeled/1.png", {"train"})],
+)
+def test_a_train_folder_of_classes_never_becomes_a_class_beside_its_companions(tmp_path, beside, splits):
+    found = labels(put(tmp_path, "trainingSet/a/1.png", "trainingSet/b/1.png", beside))
+    assert ({label for label, _ in found}, {split for _, split in found}) == ({"a", "b"}, splits)
+
+
+def test_a_stray_image_does_not_undo_splits_inside_classes(tmp_path):
+    put(tmp_path, "a/cover.png", *(f"{label}/{split}/1.png" for split in ("train", "test") for label in "ab"))
+    assert {split for _, split in labels(tmp_path)} == {"train", "test"}
+    assert catalog_of(tmp_path).skipped == [("a/cover.png", "outside the split folders")]
+
+
+def test_file_names_with_several_numbers_keep_one_label_and_a_sample_submission_is_no_table(tmp_path):
+    put(
+        tmp_path, *(f"train/{label}_{clip}_{n}.png" for label in ("photo", "sketch") for clip in (0, 1) for n in (0, 1))
+    )
+    (put(tmp_path, "test/1.png", "test/2.png") / "sample_submission.csv").write_text("id,label\n1,0\n2,1\n")
+    assert catalog_of(tmp_path).classes == ["photo", "sketch"]

@@ -3,9 +3,9 @@ import subprocess
 import sys
 
 import pytest
+
 from support.engine import plan_of
 from support.shell import ROOT
-
 from vision_cli.settings import Settings
 from vision_cli.spec import read_config
 

@@ -73,3 +73,12 @@ def test_the_home_is_private(tmp_path):
 )
 def test_passwords_are_hidden(url):
     assert "sec" not in redact(f"Cannot reach {url} today")
+
+
+@pytest.mark.parametrize("url", ["amqp://host", "redis://:sec/ret@host:6379/0", "redis://:sec#ret@host"])
+def test_a_broker_url_that_cannot_work_is_refused_without_its_password(monkeypatch, url):
+    for name in ("DATABASE", "BROKER", "ARTIFACTS"):
+        monkeypatch.setenv(f"VISION_{name}_URL", url)
+    with pytest.raises(VisionError, match="percent-encoded") as raised:
+        load_settings()
+    assert "sec" not in str(raised.value)

@@ -184,3 +184,26 @@ def test_a_table_past_a_limit_is_refused(folder, monkeypatch):
         file.truncate(reading.MAX_BYTES + 1)
     with pytest.raises(VisionError, match="limit of 256 MiB"):
         labels(path)
+
+
+@pytest.mark.parametrize("header", ["file,y,animal", "file,label_source,grade"])
+def test_a_title_that_only_sounds_like_labels_is_not_trusted(folder, header):
+    with pytest.raises(VisionError, match="Cannot tell which column"):
+        labels(table(folder, f"{header}\n000,1,a\n001,1,b\n002,2,b\n"))
+
+
+def test_a_split_given_by_folders_or_by_a_flag_is_respected_and_a_doubtful_one_refused(tmp_path):
+    put(tmp_path, "images/train/1.png", "images/train/2.png", "images/test/3.png")
+    for text in ("file,label\n1,a\n2,b\n3,a\n", "file,label,is_test\n1,a,0\n2,b,0\n3,a,1\n"):
+        assert [split for _, split in listing(table(tmp_path, text)).values()] == ["test", "train", "train"]
+    with pytest.raises(VisionError, match="'holdout', which is not a split"):
+        listing(table(tmp_path, "file,label,set\n1,a,train\n2,b,test\n3,a,holdout\n"))
+
+
+def test_among_several_tables_one_must_be_named(folder):
+    put(folder, "test/9.png")
+    for name in ("train.csv", "extra.csv"):
+        table(folder, "file,label\n000,a\n001,b\nother/images/002.png,a\n", name)
+    with pytest.raises(VisionError, match="do not look like classes"):
+        listing(folder)
+    assert list(listing(folder, dataset="table", dataset_options={"file": "train.csv"})) == NAMES[:2]

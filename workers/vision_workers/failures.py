@@ -37,4 +37,4 @@ def explain(error: BaseException, config: Mapping[str, Any] | None, run_id: int)
         return f"The disk is full. {error} Free some space, then `vision-cli runs resume {run_id}`.", True
     if isinstance(error, VisionError):
         return str(error), True
-    return f"{type(error).__name__}: {error}", False
+    return " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])]), False

@@ -14,7 +14,7 @@ from vision_cli.engine.events import Stopped
 from vision_cli.inference.devices import choose_device
 from vision_cli.jobs.leases import LeaseLost
 from vision_cli.settings import load_settings
-from vision_cli.store.artifacts import Artifacts
+from vision_cli.store.artifacts import Artifacts, StorageDown
 from vision_cli.store.database import Database
 from vision_cli.store.queries import Store
 from vision_workers.attempt import Attempt
@@ -52,6 +52,9 @@ def run_job(order: dict[str, Any]) -> int:
         except Pruned as why:
             recorder.prune(str(why))
         except Stopped:
+            return INTERRUPTED
+        except StorageDown as error:
+            recorder.note(f"{error} The run will go on when the storage is back.")
             return INTERRUPTED
         except (Exception, SystemExit) as error:
             if ranks.one_crashed():

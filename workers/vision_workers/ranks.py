@@ -28,6 +28,14 @@ from vision_cli.spec import TrainSpec
 _GRACE_SECONDS = 10
 
 
+def _die_with_parent() -> None:
+    """A foreground job has no process group of its own to be ended with."""
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
 class Ranks:
     """Forked from the job, so they share its process group and die with it."""
 
@@ -76,6 +84,7 @@ class Ranks:
             pipe.close()
         for number in (signal.SIGTERM, signal.SIGINT):  # Rank 0 checkpoints, and then ends the rest.
             signal.signal(number, signal.SIG_IGN)
+        threading.Thread(target=_die_with_parent, daemon=True).start()
         try:
             config, init, family, resume, kind, threads = orders.recv()
             torch.set_num_threads(threads)

@@ -18,7 +18,6 @@ from sqlalchemy import delete, select
 
 from vision_cli.errors import VisionError
 from vision_cli.jobs import broker, leases
-from vision_cli.jobs.health import check_shared_artifacts
 from vision_cli.jobs.local import slot_lock
 from vision_cli.jobs.locks import is_held, lock_path, try_lock
 from vision_cli.jobs.slots import Slot
@@ -28,7 +27,7 @@ from vision_cli.settings import Settings
 from vision_cli.store.artifacts import Artifacts
 from vision_cli.store.database import DatabaseDown, open_database, upsert
 from vision_cli.store.queries import Store
-from vision_cli.store.records import Status
+from vision_cli.store.records import ACTIVE, Status
 from vision_cli.store.tables import SCHEMA, runs, workers
 from vision_workers.launcher import Launcher
 from vision_workers.supervisor import Supervisor
@@ -45,7 +44,7 @@ class Worker:
         self.store = Store(open_database(settings), Artifacts(settings))
         self.database = self.store.database
         if not settings.embedded:
-            check_shared_artifacts(self.store)
+            self.store.checked(mark=True)
         self._busy = threading.Lock()  # Held while claiming and supervising.
         self._stopping = threading.Event()  # Hand back the current run, then exit.
         self._draining = False  # Finish the current run, then exit.
@@ -99,9 +98,14 @@ class Worker:
         """Run the one job of a private queue, attached to the terminal."""
         threading.Thread(target=self._keep_house, daemon=True).start()
         self.work("its terminal")
+        # No one else serves this queue, so whatever is left in it would wait for ever.
+        left = select(runs.c.id).where(runs.c.queue.in_(self.slot.queues), runs.c.status.in_(ACTIVE))
+        with self.database.write() as connection:
+            for run_id in connection.scalars(left.order_by(runs.c.id)).all():
+                leases.stop(connection, run_id, force=True)
+        self._leave()
         if self._problem:
             raise VisionError(f"Cannot start: {self._problem}.")
-        self._leave()
 
     def _stop_on(self, *signals: signal.Signals) -> None:
         for number in signals:
@@ -120,7 +124,7 @@ class Worker:
             broker.prune(self.settings)
 
     def _take_one(self, woken_by: str) -> bool:
-        if self._check_disk():
+        if self._check_storage(claiming=True):
             return False
         with ExitStack() as held:
             # Slots of different sizes may overlap, and a GPU takes one job at a time.
@@ -136,11 +140,18 @@ class Worker:
                 log.info("Run %d: %s", run.id, self._supervisor.supervise(run))
         return run is not None
 
-    def _check_disk(self) -> str | None:
-        """A full disk would fail one run after another, so leave them in the queue."""
-        free = min(shutil.disk_usage(self.settings.home).free, self.store.artifacts.free_bytes() or 2**62)
-        low = free < self.settings.min_free_gb * 1e9
+    def _check_storage(self, *, claiming: bool) -> str | None:
+        """A full disk or lost storage would fail one run after another, so leave them in the queue."""
+        disks = (shutil.disk_usage(self.settings.home).free, self.store.artifacts.free_bytes())
+        low = any(free is not None and free < self.settings.min_free_gb * 1e9 for free in disks)
         problem = f"low on disk (under {self.settings.min_free_gb:g} GB free)" if low else None
+        if claiming and not problem and not self.settings.embedded:
+            try:
+                self.store.checked()
+            except DatabaseDown:
+                raise
+            except VisionError:
+                problem = "cut off from the artifacts"
         if problem != self._problem:
             self._problem = problem
             log.warning("%s", f"Not claiming runs: {problem}" if problem else "Claiming runs again")
@@ -177,7 +188,9 @@ class Worker:
                 reaped = self._reap(trust_leases=last_tick - contact_since > settings.lease_seconds)
                 if (reaped or time.monotonic() - swept > settings.sweep_seconds) and not self._busy.locked():
                     swept = time.monotonic()
-                    if not self._check_disk() and leases.anything_for(self.database, self.slot, self._offered):
+                    if not self._check_storage(claiming=bool(self._problem)) and leases.anything_for(
+                        self.database, self.slot, self._offered
+                    ):
                         threading.Thread(target=self.work, args=["a sweep of the queue"]).start()
             except DatabaseDown:
                 contact_since = time.time()

@@ -53,6 +53,9 @@ def main() -> None:
     except VisionError as error:
         tell(f"Error: {redact(str(error))}")
         sys.exit(1)
+    except MemoryError:
+        tell("Error: Out of memory. An image takes up to 4 bytes per pixel while it is decoded.")
+        sys.exit(1)
     except OSError as error:  # A path of the user's that cannot be read or written.
         tell(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}")
         sys.exit(1)

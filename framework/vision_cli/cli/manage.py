@@ -21,6 +21,8 @@ def cancel(run: RunArgument, as_json: AsJson = False) -> None:
     ended = client().cancel(run)
     if as_json:
         print_json(ended.as_dict())
+    elif ended.status == "cancelled" and ended.parent_id:
+        say(f"Run {ended.id}, which is part of run {ended.parent_id}, is cancelled.")
     elif ended.status == "cancelled":
         say(f"Run {ended.id} is cancelled. To continue it: {command('runs', 'resume', ended.id)}")
     else:

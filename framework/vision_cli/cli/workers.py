@@ -3,7 +3,10 @@
 import os
 import signal
 import subprocess
+import threading
+import time
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -44,16 +47,22 @@ def worker(
     if len(commands) == 1:
         os.execve(commands[0][0], commands[0], environment())
     # In sessions of their own, so that Ctrl-C reaches each of them once, from here.
-    processes = [subprocess.Popen(command, env=environment(), start_new_session=True) for command in commands]
+    start = partial(subprocess.Popen, env=environment(), start_new_session=True)
+    processes, stopping = [start(command) for command in commands], threading.Event()
 
     def pass_on(*_: object) -> None:
+        stopping.set()
         for process in processes:
             process.terminate()
 
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
             signal.signal(number, pass_on)
-    codes = [process.wait() for process in processes]
+    while None in (codes := [process.poll() for process in processes]):
+        for index, code in enumerate(codes):
+            if (code or 0) < 0 and not stopping.is_set():  # Killed, which would leave its device idle.
+                processes[index] = start(commands[index])
+        time.sleep(0.2)
     raise typer.Exit(any(codes))
 
 

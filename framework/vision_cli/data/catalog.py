@@ -43,7 +43,7 @@ class Catalog:
     facts: NDArray[Any]
     notes: list[str]
     skipped: list[Skipped]
-    unreadable: list[Skipped]
+    unreadable: list[tuple[Skipped, int]]  # With the split that each was given.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -87,7 +87,15 @@ class Catalog:
             return self
         gone = [Skipped(self.ids[row], reason) for row, reason in sorted(reasons.items())]
         kept = self.select(np.delete(np.arange(len(self)), list(reasons)))
-        return replace(kept, skipped=self.skipped + gone, unreadable=self.unreadable + (gone if unreadable else []))
+        bad = list(zip(gone, self.given[sorted(reasons)].tolist(), strict=True)) if unreadable else []
+        return replace(kept, skipped=self.skipped + gone, unreadable=self.unreadable + bad)
+
+    def given_as(self, split: int) -> "Catalog":
+        """One of the data's own splits, without the other splits' unreadable files."""
+        others = {item for item, given in self.unreadable if given != split}
+        skipped = [item for item in self.skipped if item not in others]
+        unreadable = [pair for pair in self.unreadable if pair[1] == split]
+        return replace(self.select(self.given == split), skipped=skipped, unreadable=unreadable)
 
 
 def _open(spec: DataSpec, cache: Cache, progress: Progress, plugin: Plugin | None) -> tuple[Plugin, Path | None]:
@@ -122,12 +130,11 @@ def scan(
     texts = [name_of(sample.label) for sample in samples]
     found = set(texts)
     renames, excluded = _class_rules(spec)
-    for name in sorted((excluded - set(renames.values()) | set(renames)) - found):
+    old_renames, old_excluded = _class_rules(inherited or DataSpec())
+    for name in sorted((excluded - {*renames.values(), *old_renames.values()} | set(renames)) - found):
         hint = did_you_mean(name, found) or f" The classes are {some(sorted(found), 12)}."
         raise VisionError(f"There is no class '{name}' to exclude or rename.{hint}")
-    if inherited:
-        old_renames, old_excluded = _class_rules(inherited)
-        renames, excluded = old_renames | renames, old_excluded | excluded
+    renames, excluded = old_renames | renames, old_excluded | excluded
     names = natsorted(sorted({renames.get(text, text) for text in found}), alg=ns.IGNORECASE)
     position = {name: index for index, name in enumerate(names)}
     label_of = {text: position[renames.get(text, text)] for text in found}
@@ -172,7 +179,7 @@ def refuse_unreadable(catalog: Catalog, strict: bool) -> None:
         rule = "--strict allows none" if strict else f"that is over {MOST_UNREADABLE:.0%}"
         raise VisionError(
             f"Cannot read {len(bad):,} of {plural(total, 'image')}, and {rule}: "
-            f"{some([f'{item.path} ({item.reason})' for item in bad])}. "
+            f"{some([f'{item.path} ({item.reason})' for item, _ in bad])}. "
             "Repair or remove them; `vision-cli data check` lists them all."
         )
     if not len(catalog):

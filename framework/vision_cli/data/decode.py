@@ -8,7 +8,7 @@ import stat
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -152,18 +152,21 @@ def decode(source: Source, rule: DecodeRule, max_pixels: int = MAX_PIXELS) -> Pi
     with _reasons(max_pixels):
         image = _open(source, max_pixels)
         if not isinstance(image, Image.Image):
-            array = image if image.dtype == np.uint8 else deep.to_8_bits(image, rule.value_range)
+            array = image
+            if array.dtype != np.uint8:
+                usual = None if isinstance(source, bytes) else deep.usual_range(array)
+                array = deep.to_8_bits(array, rule.value_range or usual)
             image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
         # JPEG can decode at a fraction of its size, and HEIC may hold a smaller copy.
         drafted = image.draft(None, (draft_size(rule.size),) * 2)
-        with _one_huge_image_at_a_time if image.width * image.height > _HUGE_PIXELS else nullcontext():
+        with _one_huge_image_at_a_time if image.width * image.height > _HUGE_PIXELS else nullcontext(), closing(image):
             small = _flattened(image)
             if small.size != shape[:2] or drafted:
                 box = drafted[1] if drafted else None
                 small = small.resize(shape[:2], Image.Resampling.BILINEAR, box, reducing_gap=REDUCING_GAP)
-        small = _upright(_as_shown(small, image), image)
-        mode = "L" if rule.channels == 1 else "RGB"
-        return np.asarray(small if small.mode == mode else small.convert(mode)).reshape(shape)
+            small = _upright(_as_shown(small, image), image)
+            mode = "L" if rule.channels == 1 else "RGB"
+            return np.asarray(small if small.mode == mode else small.convert(mode)).reshape(shape)
 
 
 @contextmanager

@@ -26,7 +26,9 @@ def is_deep(image: Image.Image) -> bool:
 def read(image: Image.Image, data: bytes) -> NDArray[Any]:
     """An upright H×W×C array with the file's own values."""
     if image.mode.startswith(("I", "F")) and "transparency" not in image.info:
-        return np.asarray(ImageOps.exif_transpose(image))[..., None]
+        white_is_zero = getattr(image, "tag_v2", {}).get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
+        array = np.asarray(ImageOps.exif_transpose(image))[..., None]
+        return ~array if white_is_zero and array.dtype.kind == "u" else array
     if image.format == "TIFF":
         return read_tiff(data, image.width * image.height)
     import imagecodecs
@@ -65,11 +67,15 @@ def _colours(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def extremes(array: NDArray[Any]) -> tuple[float, float]:
+    """The least and greatest values, less hot pixels and no-data marks that lie far from all the rest."""
     values = _colours(array)
-    if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-        values = values[finite]
+    values = values[:: len(values) // 1000 + 1, :: values.shape[1] // 1000 + 1].astype(np.float64)
+    values = values[np.abs(values) < 1e30]
     if not values.size:
         raise VisionError("holds no finite values")
+    low, high = np.quantile(values, [0.002, 0.998], method="nearest")
+    if high > low:
+        values = values[(values >= low - 2 * (high - low)) & (values <= high + 2 * (high - low))]
     return float(values.min()), float(values.max())
 
 
@@ -81,8 +87,19 @@ def range_for(low: float, high: float) -> tuple[float, float]:
     return math.floor(low / step) * step, math.ceil(high / step) * step
 
 
+def usual_range(array: NDArray[Any]) -> tuple[float, float] | None:
+    """An array in memory often holds an 8-bit picture, as floats up to 1 or as numbers up to 255."""
+    if array.dtype == np.uint16 or not 0 <= array.min() <= array.max() <= 255:
+        return None
+    return (0.0, 1.0) if array.dtype.kind == "f" and array.max() <= 1 else (0.0, 255.0)
+
+
 def to_8_bits(array: NDArray[Any], value_range: tuple[float, float] | None) -> NDArray[np.uint8]:
-    low, high = value_range or range_for(*extremes(array))
+    least, most = extremes(array)
+    low, high = value_range or range_for(least, most)
+    mismatch = f"its values run from {least:g} to {most:g}, but the model's scale is {low:g} to {high:g}"
+    if 0 < most - least < (high - low) / 255:  # It would come out blank.
+        raise VisionError(mismatch)
     count = _colours(array).shape[2]
     opaque = np.iinfo(array.dtype).max if array.dtype.kind in "ui" else 1.0
     result, outside = np.empty(array.shape, np.uint8), 0
@@ -94,6 +111,5 @@ def to_8_bits(array: NDArray[Any], value_range: tuple[float, float] | None) -> N
         outside += int(np.count_nonzero(np.abs(band[..., :count] - 0.5) > 0.55))
         result[top : top + rows] = np.rint(np.nan_to_num(band).clip(0, 1) * 255)
     if outside > _MOST_OUT_OF_RANGE * _colours(array).size:
-        found = "{:g} to {:g}".format(*extremes(array))
-        raise VisionError(f"its values run from {found}, but the model was trained on {low:g} to {high:g}")
+        raise VisionError(mismatch)
     return result

@@ -24,7 +24,7 @@ _JUNK = re.compile(r"\..*|__macosx|__pycache__|@eadir|\$recycle\.bin|lost\+found
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|copying)\b", re.IGNORECASE)
 _SPLIT_WORDS: dict[str, SplitName] = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 
@@ -46,7 +46,8 @@ class ImageTree:
 
 def split_named(name: str) -> SplitName | None:
     """The split that a name such as 'Validation', 'test1' or 'seg_train' stands for."""
-    found = {_SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_WORDS}
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    found = {_SPLIT_WORDS[stem] for word in words if (stem := word.removesuffix("set")) in _SPLIT_WORDS}
     return found.pop() if len(found) == 1 else None
 
 

@@ -1,6 +1,7 @@
 """Turning what `--data` names into a local path: archives are unpacked and URLs fetched, into the cache."""
 
 import hashlib
+import lzma
 import os
 import shutil
 import socket
@@ -89,6 +90,11 @@ def _fetched(url: str, cache: Cache, progress: Progress) -> Path:
         for start in range(0, len(names), 256):
             progress("downloading", start, len(names))
             chunk = names[start : start + 256]
+            if single:  # Perhaps a very large archive, which must not look like a hung job.
+                with filesystem.open(root) as source, open(folder / PurePosixPath(root).name, "wb") as target:
+                    while block := source.read(2**25):
+                        progress("downloading", target.tell() + target.write(block), total)
+                break
             filesystem.get(chunk, [str(_inside(folder, name.removeprefix(base + "/"), url)) for name in chunk])
         return int(total)
 
@@ -171,7 +177,7 @@ def _unpack(archive: Path, folder: Path, cache: Cache, progress: Progress) -> in
             with source, open(_inside(folder, member.name, archive), "wb") as target:
                 shutil.copyfileobj(source, target)
             written += member.size
-    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, KeyError) as error:
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, KeyError) as error:
         raise VisionError(f"{archive} is damaged or incomplete ({error}). Copy or download it again.") from None
     except (RuntimeError, OSError) as error:  # Encrypted, an unknown compression, or a full disk.
         raise VisionError(f"Cannot unpack {archive}: {error}") from None

@@ -52,8 +52,8 @@ class Saver:
 
     def due(self, *, epoch_ended: bool) -> bool:
         waited = time.monotonic() - self._saved_at
-        if self._every == 0:
-            return True
+        if self._every == 0 or not self._writes:
+            return self._writes
         return waited >= max(_WORK_PER_SAVE * self._took, 0 if epoch_ended else self._every)
 
     def save(self, *, keep: bool = False, final: bool = False) -> None:

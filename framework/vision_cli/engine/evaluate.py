@@ -43,10 +43,10 @@ def select_images(
     given = set(catalog.given.tolist()) if other_data else set()
     if other_data and spec.on is None:
         split = VAL if VAL in given and TEST not in given else TEST
-        catalog = catalog.select(catalog.given == split) if split in given else catalog
+        catalog = catalog.given_as(split) if split in given else catalog
     elif spec.on and SPLITS.index(spec.on) in given:
         split = SPLITS.index(spec.on)
-        catalog = catalog.select(catalog.given == split)
+        catalog = catalog.given_as(split)
     else:
         on = spec.on or ("test" if any(row.split == "test" for row in pinned) else "val")
         split = SPLITS.index(on)

@@ -94,7 +94,8 @@ def make_optimizers(module: nn.Module, config: TrainSpec, head: str | None, dtyp
         optimizers.append(Muon(taken_by(True), config.momentum, dtype if dtype == torch.bfloat16 else torch.float32))
     if rest := taken_by(False):
         if config.optimizer == "sgd":
-            optimizers.append(SGD(rest, momentum=config.momentum, fused=True))
+            # Fused, it would keep uninitialised momentum when the loss scaler skips the first step.
+            optimizers.append(SGD(rest, momentum=config.momentum, fused=dtype != torch.float16))
         else:
             betas = (0.9, 0.95) if config.optimizer == "muon" else (config.momentum, 0.999)
             optimizers.append((Adam if config.optimizer == "adam" else AdamW)(rest, betas=betas, fused=True))

@@ -84,7 +84,8 @@ def preview(request: TrainSpec, init: Path | None, cache: Cache, progress: Progr
 def make_plan(request: TrainSpec, init: Path | None, cache: Cache, progress: Progress) -> Plan:
     start, catalog = read_start(init), scan(request, cache, progress)
     config, dataset = _decide(request, catalog, start)
-    rule = DecodeRule(config.img_size, config.channels, catalog.value_range)
+    inherited = start.info.preprocessing.value_range if start and start.info else None
+    rule = DecodeRule(config.img_size, config.channels, inherited or catalog.value_range)
     pixels, damaged = load_pixels(catalog.images.tolist(), catalog.digests, rule, cache, progress)
     if damaged:  # Some damage shows only in a full decode, and those files must not shape the split.
         sized = request.model_copy(update={"img_size": rule.size, "channels": rule.channels})

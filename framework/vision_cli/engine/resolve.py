@@ -50,6 +50,8 @@ def resolve(
     own = _optimiser_of(chosen), chosen.get("finetune", False)
     if own != (_optimiser_of(chosen | given), (chosen | given).get("finetune", False)):
         chosen = {key: value for key, value in chosen.items() if key not in _RATES}
+    if chosen.get("whiten") and given.get("whiten") is False:  # A stem that is not whitened must be trained.
+        chosen.pop("group_lr", None)
     chosen = overlay(chosen, given)
 
     defaults = {name: field.default for name, field in TrainSpec.model_fields.items()}

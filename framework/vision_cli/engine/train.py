@@ -17,7 +17,7 @@ from vision_cli.engine.scoring import Runner, outcome_of
 from vision_cli.engine.start import load_start
 from vision_cli.engine.team import ALONE, Team
 from vision_cli.engine.whitening import whiten_stem
-from vision_cli.errors import VisionError
+from vision_cli.errors import VisionError, plural
 from vision_cli.inference.devices import fast_dtype
 from vision_cli.inference.network import Network, build_module
 from vision_cli.tasks.calibration import fit_temperature
@@ -42,9 +42,14 @@ def _network(plan: Plan, device: torch.device, fresh: bool) -> tuple[Network, st
     seed_everything(plan.config.seed, device=device)
     module = build_module(plan.plugin, plan.info, restoring=not fresh or plan.start is not None)
     network = Network(module, plan.info, device)
+    try:
+        refuse_probabilities(network.probe())
+    except (RuntimeError, AssertionError) as error:
+        shape = f"{plan.config.img_size} px with {plural(plan.config.channels, 'channel')}"
+        error.add_note(f"The model failed on its first images, of {shape}. It may need another --img-size.")
+        raise
     if fresh and plan.config.whiten and not plan.config.finetune:
         whiten_stem(network, plan)
-    refuse_probabilities(network.probe())
     head = find_head(module, plan.plugin, len(plan.dataset.classes))
     return (
         network,

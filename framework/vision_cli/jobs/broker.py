@@ -42,11 +42,9 @@ def make_app(settings: Settings) -> Any:
         # kombu keys its engines by URL, and not every path survives in one, so the file is opened here.
         url = f"sqla+sqlite:///{hashlib.sha256(os.fsencode(settings.home)).hexdigest()[:16]}"
         options = {"creator": partial(_connect, settings)}
-    elif settings.broker_url.startswith(("redis://", "rediss://")):
+    else:
         url = settings.broker_url
         options = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
-    else:
-        raise VisionError("VISION_BROKER_URL must look like redis://:password@host:6379/0.")
     for name in (
         "CELERY_BROKER_URL",
         "CELERY_BROKER_READ_URL",

@@ -1,11 +1,8 @@
 """Checks on the parts of an installation, each with its cure."""
 
-import socket
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-
-from sqlalchemy import select
 
 from vision_cli.errors import VisionError, plural, redact, some
 from vision_cli.jobs.slots import visible_gpus
@@ -16,9 +13,7 @@ from vision_cli.store.artifacts import Artifacts
 from vision_cli.store.database import Database, open_database
 from vision_cli.store.queries import Filter, Store
 from vision_cli.store.records import Status
-from vision_cli.store.tables import SCHEMA, facts
-
-_MARKER = "artifacts"
+from vision_cli.store.tables import SCHEMA
 
 
 @dataclass(frozen=True)
@@ -26,26 +21,6 @@ class Finding:
     part: str
     ok: bool
     message: str
-
-
-def check_shared_artifacts(store: Store, *, may_mark: bool = True) -> None:
-    """The first worker leaves a marker among the artifacts and its name in the database. All must see it."""
-    named = select(facts.c.value).where(facts.c.name == _MARKER)
-    with store.database.read() as connection:
-        marker = connection.scalar(named)
-    if marker is None and may_mark:
-        mine = f"markers/{uuid.uuid4().hex}"
-        store.artifacts.write(mine, b"Workers look for this file, to prove that they share this storage.\n")
-        with store.database.write() as connection:
-            from sqlalchemy.dialects.postgresql import insert
-
-            connection.execute(insert(facts).values(name=_MARKER, value=mine).on_conflict_do_nothing())
-            marker = connection.scalar(named)
-    if marker is not None and not store.artifacts.exists(marker):
-        raise VisionError(
-            f"On {socket.gethostname()}, {redact(store.artifacts.root)} is not the storage that this database's "
-            f"workers use: {marker} is not in it. Point VISION_ARTIFACTS_URL at the same shared folder or bucket."
-        )
 
 
 def upgrade_database(settings: Settings) -> str | None:
@@ -98,7 +73,7 @@ def _storage(settings: Settings, store: Callable[[], Store]) -> str:
     artifacts.write(probe, b"probe")
     artifacts.delete(probe)
     if not settings.embedded:
-        check_shared_artifacts(store(), may_mark=False)
+        store().checked()
     free = artifacts.free_bytes()
     if free is not None and free < settings.min_free_gb * 1e9:
         raise VisionError(
@@ -142,7 +117,7 @@ def _workers(settings: Settings, store: Store) -> str:
         raise VisionError("No worker is live. Start one on each machine with `vision-cli worker`.")
     for worker in live:
         if worker.problem:
-            raise VisionError(f"{worker.name} is {worker.problem}. Free some space on {worker.host}.")
+            raise VisionError(f"{worker.name} is {worker.problem}. Check the disk and the storage on {worker.host}.")
     versions = ", ".join(sorted({worker.version for worker in live}))
     return f"{len(live)} live, version {versions}" if live else "none now; submit starts them as needed"
 

@@ -123,7 +123,11 @@ def stop(connection: Connection, run_id: int, *, force: bool) -> None:
     if row.status == Status.RUNNING and not force:
         connection.execute(update(runs).where(runs.c.id == run_id).values(cancel_requested=True))
     elif row.status in ACTIVE:
-        log(connection, run_id, f"Cancelled. To continue: `vision-cli runs resume {row.parent_id or run_id}`")
+        log(
+            connection,
+            run_id,
+            f"Cancelled.{'' if row.parent_id else f' To continue: `vision-cli runs resume {run_id}`'}",
+        )
         end(connection, run_id, Status.CANCELLED)
 
 

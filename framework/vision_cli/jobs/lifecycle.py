@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Container
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -63,10 +64,17 @@ def resume(store: Store, settings: Settings, run_id: int) -> None:
         values |= dict.fromkeys(("error", "traceback", "finished_at", "worker", "lease_until", "local_devices"))
         if settings.embedded and row.local is not None:
             values |= local.describe_submitter(local.local_slots(row.device, row.gpus, queue))
-        for member in [
-            row,
-            *(child for child in children if child.status in (Status.FAILED, Status.CANCELLED)),
-        ]:
+        # A sweep that was cancelled goes on from where it was: its failed trials stay failed.
+        again = [Status.CANCELLED, *[Status.FAILED] * (row.status == Status.FAILED)]
+        returning = [child for child in children if child.status in again]
+        if row.kind == "sweep" and row.results:
+            reported = [child for child in row.results["reported"] if child not in {c.id for c in returning}]
+            # The time spent stopped does not count against the time limit.
+            clock = {"started_at": row.started_at + (datetime.now(UTC) - row.finished_at)}
+            connection.execute(
+                update(runs).where(runs.c.id == run_id).values(results=row.results | {"reported": reported}, **clock)
+            )
+        for member in [row, *returning]:
             saved = connection.scalar(select(checkpoints.c.kind).filter_by(run_id=member.id).limit(1))
             # With nothing trained yet, a mended plugin or dataset is welcome.
             unpinned = {} if saved or (member.id == run_id and children) else {"config": None}
@@ -88,19 +96,21 @@ def remove_alias(store: Store, run_id: int, name: str) -> None:
             raise VisionError(f"Run {run_id} has no alias '{name}'.")
 
 
-def _in_use(connection: Connection) -> dict[int, str]:
-    """The runs whose models must stay, with the reason."""
+def _in_use(connection: Connection, leaving: Container[int]) -> dict[int, str]:
+    """The runs whose models must stay, with the reason. Those in `leaving` will never be resumed."""
     kept = {row.run_id: f"has the alias '{row.name}'" for row in connection.execute(select(aliases))}
-    for row in connection.execute(select(runs.c.id, runs.c.kind, runs.c.request).where(runs.c.status.in_(ACTIVE))):
+    resumable = runs.c.id.in_(select(checkpoints.c.run_id).where(checkpoints.c.kind == "resume"))
+    unfinished = runs.c.status.in_(ACTIVE) | (runs.c.status.in_([Status.FAILED, Status.CANCELLED]) & resumable)
+    for row in connection.execute(select(runs.c.id, runs.c.parent_id, runs.c.kind, runs.c.request).where(unfinished)):
         needed = row.request.get("model" if row.kind == "eval" else "init")
-        if needed and needed.isdecimal():
-            kept[int(needed)] = f"is needed by run {row.id}, which has not finished"
+        if needed and needed.isdecimal() and row.id not in leaving and row.parent_id not in leaving:
+            kept[int(needed)] = f"is needed by run {row.id}, which is under way or could be resumed"
     return kept
 
 
-def _deletable(store: Store, connection: Connection, run_id: int) -> list[int]:
+def _deletable(store: Store, connection: Connection, run_id: int, kept: dict[int, str]) -> list[int]:
     """The run and its children, or the reason why they must stay."""
-    family, kept = _family(store, connection, run_id), _in_use(connection)
+    family = _family(store, connection, run_id)
     if family[-1].parent_id is not None:
         raise VisionError(f"Run {run_id} is part of run {family[-1].parent_id}. Delete that one.")
     for row in reversed(family):
@@ -115,7 +125,8 @@ def _deletable(store: Store, connection: Connection, run_id: int) -> list[int]:
 def delete_runs(store: Store, run_ids: list[int], dry_run: bool) -> list[int]:
     """All of them or none. Rows go first: a stray file is harmless, a row without its files is not."""
     with store.database.write() as connection:
-        doomed = [member for run_id in run_ids for member in _deletable(store, connection, run_id)]
+        kept = _in_use(connection, run_ids)
+        doomed = [member for run_id in run_ids for member in _deletable(store, connection, run_id, kept)]
         if dry_run:
             return doomed
         connection.execute(delete(runs).where(runs.c.id.in_(run_ids)))
@@ -151,18 +162,22 @@ def tidy(store: Store, run_id: int) -> None:
 
 def prune(store: Store, older_than: timedelta, dry_run: bool) -> list[Freed]:
     """Delete old runs' checkpoints. Their rows and metrics stay, and so does any model that is in use."""
-    old = runs.c.finished_at < datetime.now(UTC) - older_than
+    cutoff, parents = datetime.now(UTC) - older_than, runs.alias("parents")
+    # A parent needs its children's files until it has ended, and may use one of them as its model.
+    needed = select(parents.c.id).where(or_(parents.c.finished_at.is_(None), parents.c.finished_at >= cutoff))
+    old = (runs.c.finished_at < cutoff) & or_(runs.c.parent_id.is_(None), runs.c.parent_id.not_in(needed))
     with store.database.read() as connection:
-        query = select(runs.c.id).where(old, runs.c.id.in_(select(checkpoints.c.run_id)))
-        candidates = list(connection.scalars(query.order_by(runs.c.id)))
-        # A parent's model is a file of one of its children, which an unfinished or newer parent still needs.
-        unfinished = select(runs.c.id).where(or_(runs.c.finished_at.is_(None), ~old))
-        kept = {
-            *_in_use(connection),
-            *connection.scalars(select(runs.c.id).where(runs.c.parent_id.in_(unfinished))),
-        }
-        best = select(checkpoints.c.path).where(checkpoints.c.kind == "best", checkpoints.c.run_id.in_(kept))
-        paths = list(connection.scalars(best))
+        candidates = list(
+            connection.scalars(
+                select(runs.c.id).where(old, runs.c.id.in_(select(checkpoints.c.run_id))).order_by(runs.c.id)
+            )
+        )
+        kept = _in_use(connection, leaving=set(candidates))
+        paths = list(
+            connection.scalars(
+                select(checkpoints.c.path).where(checkpoints.c.kind == "best", checkpoints.c.run_id.in_(kept))
+            )
+        )
     spare = checkpoints.c.path.not_in(paths)
     freed = [Freed(run_id, _drop_unnamed(store, run_id, spare, dry_run=dry_run)) for run_id in candidates]
     return [item for item in freed if item.bytes]

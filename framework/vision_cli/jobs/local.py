@@ -1,19 +1,23 @@
 """Starting workers on this machine, and tying a local run to its submitter's environment."""
 
+import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
-from dataclasses import asdict
+import time
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Row
 
 from vision_cli.errors import VisionError
-from vision_cli.jobs.locks import require_posix, try_lock
+from vision_cli.jobs.locks import is_held, require_posix, try_lock
 from vision_cli.jobs.slots import Slot, make_slots
-from vision_cli.jobs.workers import live_workers, unmet_needs
+from vision_cli.jobs.workers import life_lock, live_workers, stop_workers, unmet_needs
 from vision_cli.settings import Settings
 from vision_cli.store.database import Database
 
@@ -35,6 +39,13 @@ def environment() -> dict[str, str]:
             parts = values[name].split(os.pathsep)
             values[name] = os.pathsep.join(os.path.abspath(os.path.expanduser(part)) for part in parts)
     return values
+
+
+def shell_digest() -> str:
+    """Stands for the variables that reach a job only through its worker, without storing any of them."""
+    inherited = re.compile(r"(?i)(AWS_|HF_TOKEN|VISION_(?!TOKEN|TEST_|HOME)).*|.*_PROXY")
+    values = sorted(item for item in os.environ.items() if inherited.fullmatch(item[0]) and item[0] not in FORWARDED)
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:6]
 
 
 def local_slots(device: str, gpus: int, queue: str = DEFAULT_QUEUE) -> list[Slot]:
@@ -76,7 +87,7 @@ def log_path(settings: Settings) -> Path:
     return settings.folder() / "worker.log"
 
 
-def start_workers(database: Database, settings: Settings, run: Row[Any]) -> list[subprocess.Popen[bytes]]:
+def start_workers(database: Database, settings: Settings, run: Row[Any], renew: bool) -> list[subprocess.Popen[bytes]]:
     """Start whichever of a local run's workers are missing. Call this after the run is committed.
 
     A worker that is about to exit lets go of its slot and then looks at the queue again, so either it sees
@@ -84,9 +95,22 @@ def start_workers(database: Database, settings: Settings, run: Row[Any]) -> list
     """
     if run.local is None or run.queue != DEFAULT_QUEUE:
         return []
-    by_hand = [w for w in live_workers(database, settings) if not w.slot.local and not w.stop]
+    live = live_workers(database, settings)
+    by_hand = [worker for worker in live if not worker.slot.local and not worker.stop]
     if unmet_needs(database, by_hand, [run.id])[run.id] is None:
         return []
+    # An idle worker that began with other credentials or settings would fail or stall the run with them.
+    stale = [
+        w.name
+        for w in live
+        if w.slot.local and w.slot.queues == [DEFAULT_QUEUE] and w.run is None and w.slot.shell != shell_digest()
+    ]
+    if stale and renew:
+        with suppress(VisionError):
+            stop_workers(database, settings, stale, drain=True, wait=False)
+        deadline = time.monotonic() + 3
+        while time.monotonic() < deadline and any(is_held(settings, life_lock(name)) for name in stale):
+            time.sleep(0.05)
     started = []
     for slot in (Slot(**values) for values in run.local["slots"]):
         # The worker inherits the lock, so many submits at once still start only one.
@@ -96,7 +120,7 @@ def start_workers(database: Database, settings: Settings, run: Row[Any]) -> list
         with open(log, "wb" if log.exists() and log.stat().st_size > _LOG_BYTES else "ab") as output:
             started.append(
                 subprocess.Popen(
-                    worker_command(slot, "--slot-lock", str(lock)),
+                    worker_command(replace(slot, shell=shell_digest()), "--slot-lock", str(lock)),
                     env=environment() | settings.environment(),
                     cwd=settings.home,
                     stdin=subprocess.DEVNULL,

@@ -13,6 +13,7 @@ from vision_cli.errors import VisionError, did_you_mean
 from vision_cli.registry import discovery
 from vision_cli.registry.options import options_model, resolve_options
 from vision_cli.spec import (
+    SINGLE_AUGMENTATIONS,
     DataSpec,
     SweepOptions,
     TrainSpec,
@@ -166,7 +167,8 @@ def request_for(base: Mapping[str, Any], point: Point) -> dict[str, Any]:
     for key, value in point.items():
         table, _, inner = key.partition(".")
         nested[table] = nested.get(table, {}) | {inner: value} if inner else value
-    request = overlay(base, nested)
+    # A searched preset must not drop the single augmentations that were given beside it.
+    request = overlay(base, nested) | {key: base[key] for key in base.keys() & SINGLE_AUGMENTATIONS - nested.keys()}
     unused = unused_keys({"schedule": "linear"} | request)
     request = {key: value for key, value in request.items() if key not in unused}
     with suppress(VisionError):  # A broken plugin fails its own trials.

@@ -20,6 +20,7 @@ class Slot:
     threads: int
     label: str
     local: bool = False
+    shell: str = ""  # For a local slot, a digest of the variables that its worker inherited.
 
     @property
     def kind(self) -> str:

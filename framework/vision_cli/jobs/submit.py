@@ -120,7 +120,7 @@ class Submission:
             return str(path), plugin
         data = path.read_bytes()
         name = f"{_UPLOADS}{hashlib.sha256(data).hexdigest()[:32]}{path.suffix}"
-        self.store.artifacts.write(name, data)
+        self.store.checked().artifacts.write(name, data)
         return name, plugin
 
     def insert(self, kind: str, request: dict[str, Any], plugin: str | None, place: Placement, foreground: bool) -> int:

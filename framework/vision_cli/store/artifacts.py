@@ -1,5 +1,6 @@
 """Files that belong to runs, in a folder or on S3. Paths are relative, so the root can move."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -11,6 +12,18 @@ from typing import IO, Any
 
 from vision_cli.errors import VisionError, redact
 from vision_cli.settings import Settings
+
+_OUTAGES = (errno.EIO, errno.ESTALE, errno.EBUSY, errno.EHOSTDOWN, errno.EHOSTUNREACH, getattr(errno, "EREMOTEIO", 0))
+
+
+class StorageDown(VisionError):
+    """The storage cannot be reached just now, which says nothing about the run that needed it."""
+
+
+def _is_outage(error: BaseException) -> bool:
+    if isinstance(error, OSError):  # s3fs turns a server's errors into these too.
+        return error.errno in _OUTAGES or isinstance(error, ConnectionError | TimeoutError)
+    return any("Connect" in kind.__name__ or "Timeout" in kind.__name__ for kind in type(error).__mro__)
 
 
 class Artifacts:
@@ -40,7 +53,8 @@ class Artifacts:
             raise
         except Exception as error:  # Each file system has its own errors.
             cause = getattr(error, "strerror", None) or redact(f"{type(error).__name__}: {error}")
-            raise VisionError(f"Cannot {doing} {redact(self.location(path))}: {cause}.") from error
+            kind = StorageDown if _is_outage(error) else VisionError
+            raise kind(f"Cannot {doing} {redact(self.location(path))}: {cause}.") from error
 
     @contextmanager
     def writing(self, path: str) -> Iterator[IO[bytes]]:

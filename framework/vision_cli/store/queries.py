@@ -1,15 +1,19 @@
 """Reading runs and what they recorded."""
 
 import os
+import socket
+import uuid
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, Self
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, Table, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, Table, exists, func, insert, select
+from sqlalchemy.exc import IntegrityError
 
-from vision_cli.errors import VisionError, did_you_mean
+from vision_cli.errors import VisionError, did_you_mean, redact
 from vision_cli.store import tables
 from vision_cli.store.artifacts import Artifacts
 from vision_cli.store.database import Database
@@ -62,6 +66,22 @@ class Store:
 
     def __init__(self, database: Database, artifacts: Artifacts) -> None:
         self.database, self.artifacts = database, artifacts
+
+    def checked(self, *, mark: bool = False) -> Self:
+        """Refuse storage that is not this database's own. The first worker leaves a marker that all must see."""
+        named = select(tables.facts.c.value).where(tables.facts.c.name == "artifacts")
+        if mark and not self._rows(named):
+            mine = f"markers/{uuid.uuid4().hex}"
+            self.artifacts.write(mine, b"Workers look for this file, to prove that they share this storage.\n")
+            with suppress(IntegrityError), self.database.write() as connection:  # Another worker was first.
+                connection.execute(insert(tables.facts).values(name="artifacts", value=mine))
+        for (marker,) in self._rows(named):
+            if not self.artifacts.exists(marker):
+                raise VisionError(
+                    f"On {socket.gethostname()}, {redact(self.artifacts.root)} is not the storage that this "
+                    f"database's workers use: {marker} is not in it. Point VISION_ARTIFACTS_URL at theirs."
+                )
+        return self
 
     def id_of(self, reference: int | str) -> int:
         """The id that a number or an alias names."""

@@ -11,10 +11,10 @@ from pydantic import AfterValidator
 
 from vision_cli import ImageTree, Note, Sample, Skipped, VisionError, dataset_plugin, find_images, split_named
 
-# A label with a letter in it, then a number, then perhaps the mark of a copy.
-PATTERN = r"^(.*?[^\W\d_].*?)[._ -]+\(?\d+\)?(?: ?\(\d+\)| (?:- )?[Cc]opy(?: \d+)?)?\.[^.]+$"
+# A label with a letter in it, then numbers, then perhaps the mark of a copy.
+PATTERN = r"^(.*?[^\W\d_].*?)(?:[._ -]+\d+)*[._ -]+\(?\d+\)?(?: ?\(\d+\)| (?:- )?[Cc]opy(?: \d+)?)?\.[^.]+$"
 # What cameras and scripts call their files. These are no labels.
-_NOT_LABELS = re.compile(r"(?i)(img|image|dscn?|dscf|pxl|dji|gopr|photo|pic|frame|scan|screenshot|whatsapp)(\b|_).*")
+_NOT_LABELS = re.compile(r"(?i)(img|image|dscn?|dscf|pxl|dji|gopr|whatsapp)(\b|_).*")
 
 
 def _compiles(pattern: str) -> str:
@@ -34,7 +34,9 @@ def _label(pattern: re.Pattern[str], name: str) -> str | None:
 
 def _recognises(root: Path) -> bool:
     """Whether the names say more than the folders do."""
-    if not root.is_dir() or any(name.lower().endswith((".csv", ".tsv", ".xlsx")) for name in os.listdir(root)):
+    if not root.is_dir() or any(
+        re.fullmatch(r"(?i)(?!.*submission).*\.(csv|tsv|xlsx)", name) for name in os.listdir(root)
+    ):
         return False
     for _, folders, _ in os.walk(root, followlinks=False):
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
@@ -78,4 +80,7 @@ def filenames(
         if label and not (pattern == PATTERN and _NOT_LABELS.fullmatch(label)):
             yield Sample(path, label, split, None, name)
         else:
-            yield Skipped(name, "no label in its name")
+            yield Skipped(
+                name,
+                f"named by a camera: '{label}' is no label without -D pattern" if label else "no label in its name",
+            )

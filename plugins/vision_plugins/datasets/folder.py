@@ -23,9 +23,15 @@ def folder(root: Path) -> Iterator[Sample | Skipped | Note]:
     homes: dict[Parts, str | None] = {_class_home(tree, (*base, name)): split for name, split in splits.items()}
     homes = homes or {base: None}
     tables = sorted(name for name in os.listdir(root) if re.fullmatch(r"(?i)[^.~].*\.(csv|tsv|xlsx)", name))
-    hint = f" If {' or '.join(tables)} holds the labels, give that file to --data." if tables else ""
+    hint = f" If {' or '.join(tables)} holds the labels, use --dataset table -D file=NAME." if tables else ""
     if not any(_children(tree, home) for home in homes):
         raise VisionError(f"The images in {root.joinpath(*base)} are not in class folders. {expected}{hint}")
+    if (
+        tables
+        and not splits
+        and any(re.fullmatch(r"(?i)(.*[_ -])?(images?|imgs?|test)", n) for n in _children(tree, base))
+    ):
+        raise VisionError(f"The folders in {root} do not look like classes.{hint}")
 
     inner = not splits and _splits_inside_classes(tree, base)
     layout = f"{', '.join(splits)}, each with a folder per class" if splits else "a folder per class"
@@ -33,7 +39,9 @@ def folder(root: Path) -> Iterator[Sample | Skipped | Note]:
     yield from tree.skipped
     for parts in tree.folders:
         home = next((home for home in homes if parts[: len(home)] == home), None)
-        if home is None or parts == home:
+        if inner and len(parts) == len(base) + 1:
+            yield from (Skipped(name, "outside the split folders") for _, name in tree.files(parts))
+        elif home is None or parts == home:
             reason = "outside the split folders" if splits and home is None else "in no class folder, so unlabelled"
             yield from (Skipped(name, reason) for _, name in tree.files(parts))
         else:
@@ -74,9 +82,13 @@ def _split_folders(tree: ImageTree, base: Parts) -> dict[str, str]:
     if len(splits) == len(names):
         # Flat folders such as freight_train and passenger_train are classes.
         return splits if any(classes.values()) or len(set(splits.values())) == len(names) else {}
-    # Beside other folders, splits show themselves by being several, with class folders in train.
-    trained = any(len(classes[name]) > 1 for name in splits if splits[name] == "train")
-    return splits if trained and len(set(splits.values())) > 1 else {}
+    # Beside other folders, a train folder full of classes is a split if there is another, if it shares
+    # classes with one of them, or if the rest are plainly not classes.
+    trained = {label for name in splits if splits[name] == "train" for label in classes[name]}
+    others = [name for name in names if name not in splits]
+    alike = any(len(trained & set(_children(tree, (*base, name)))) > 1 for name in others)
+    spare = all(re.match(r"(?i)unlabell?ed|unsorted|pred|extra|sample|images?$", name) for name in others)
+    return splits if len(trained) > 1 and (len(set(splits.values())) > 1 or alike or spare) else {}
 
 
 def _class_home(tree: ImageTree, split: Parts) -> Parts:
@@ -89,7 +101,5 @@ def _class_home(tree: ImageTree, split: Parts) -> Parts:
 def _splits_inside_classes(tree: ImageTree, base: Parts) -> bool:
     """Whether the layout is cats/train, cats/test and so on."""
     depth = len(base)
-    below = [parts for parts in tree.folders if len(parts) > depth]
-    if not all(len(parts) > depth + 1 and _is_plainly_a_split(parts[depth + 1]) for parts in below):
-        return False
-    return len({split_named(parts[depth + 1]) for parts in below}) > 1
+    below = {parts[depth + 1] for parts in tree.folders if len(parts) > depth + 1}
+    return all(map(_is_plainly_a_split, below)) and len(set(map(split_named, below))) > 1

@@ -19,9 +19,13 @@ def _known(arch: str) -> str:
     return arch.lower()
 
 
+def _expected(arch: str) -> Any:
+    return models.get_model_weights(arch).DEFAULT.transforms()
+
+
 def _defaults(options: Mapping[str, Any], data: DataSummary) -> dict[str, Any]:
     arch = options["arch"]
-    expected = models.get_model_weights(arch).DEFAULT.transforms()
+    expected = _expected(arch)
     if options["pretrained"]:
         return pretrained_defaults(expected.crop_size[0], expected.mean, expected.std)
     return scratch_defaults(arch, expected.crop_size[0], arch.startswith(("vit", "maxvit")), data)
@@ -40,6 +44,8 @@ def torchvision_model(
     if in_channels != 3:
         raise VisionError("torchvision's models take colour images. Leave `channels` unset; grey ones are expanded.")
     fetch = pretrained and not restoring
+    if pretrained and arch.startswith("vit") and img_size != (size := _expected(arch).crop_size[0]):
+        raise VisionError(f"The weights of {arch} fit {size} px only. Leave --img-size out.")
     extra: dict[str, Any] = {"image_size": img_size} if arch.startswith("vit") else {}
     if arch in _AUXILIARY_HEADS:
         # Their weights expect a rescaling that torchvision turns on only as it downloads them.

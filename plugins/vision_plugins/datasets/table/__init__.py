@@ -13,15 +13,17 @@ def _tables_in(folder: Path) -> list[Path]:
     """The tables at the top of a folder, or of the lone folder in it."""
     for _ in range(4):
         entries = [p for p in folder.iterdir() if not p.name.startswith((".", "~$", "__MACOSX"))]
-        tables = [p for p in entries if p.suffix.lower() in SUFFIXES and p.is_file() and not _is_our_output(p)]
+        tables = [p for p in entries if p.suffix.lower() in SUFFIXES and p.is_file() and not _holds_guesses(p)]
         if tables or len(entries) != 1 or not entries[0].is_dir():
             return sorted(tables)
         folder = entries[0]
     return []
 
 
-def _is_our_output(path: Path) -> bool:
+def _holds_guesses(path: Path) -> bool:
     """Saved predictions must never be taken for the truth, unless the user names that very file."""
+    if "submission" in path.name.lower():
+        return True
     with open(path, "rb") as file:
         return file.read(32).startswith((b"path,label,confidence,", b"split,sample,label,predicted,"))
 
@@ -46,6 +48,7 @@ def _recognises(root: Path) -> bool:
 @dataset_plugin(recognises=_recognises)
 def table(
     root: Path,
+    file: str | None = None,
     image: str | None = None,
     label: str | None = None,
     split: str | None = None,
@@ -56,8 +59,10 @@ def table(
 ) -> Iterator[Sample | Skipped | Note]:
     """Labels in a CSV, TSV or xlsx table. The options name its columns, by title or by number."""
     found = [root] if root.is_file() else _tables_in(root)
+    if file is not None:
+        found = [root / file] if (root / file).is_file() else [path for path in found if path.name == file]
     if len(found) != 1:
-        raise VisionError(f"{root} holds {len(found)} tables. Give --data the one with the labels.")
+        raise VisionError(f"{root} holds {len(found)} such tables. Name the one with the labels: -D file=NAME.")
     path, ways = found[0], readings(found[0], encoding)
     if sheet is not None and (sheet not in ways or path.suffix.lower() != ".xlsx"):
         raise VisionError(f"{path} has no sheet '{sheet}'.")
@@ -72,7 +77,7 @@ def table(
     layout = columns.lay_out(path, rows, files, image)
     label_at, group_at = (None if name is None else layout.column(name) for name in (label, group))
     split_at, splits = columns.split_column(layout, split, [layout.image, label_at, group_at])
-    sure = label_at is not None or root.is_file()
+    sure = label_at is not None or root.is_file() or file is not None
     if label_at is None:
         label_at, titled = columns.label_column(layout, [layout.image, split_at, group_at])
         sure = sure or titled
@@ -86,6 +91,7 @@ def table(
             f'run high unless you add -D "group={layout.titles[index] or index + 1}"'
         )
 
+    files.allow_prefixes(layout.values(layout.image))
     listed: dict[str, list[Sample]] = {}
     mentioned: set[str] = set()
     cells = zip(layout.rows, *map(layout.values, (layout.image, label_at, group_at)), splits, strict=True)
@@ -119,8 +125,8 @@ def _refuse_rival_folders(path: Path, listed: dict[str, list[Sample]]) -> None:
 
 
 def _one_each(listed: dict[str, list[Sample]], *, by_folder: bool) -> Iterator[Sample | Skipped]:
-    folders = {name.partition("/")[0] if "/" in name else "" for name in listed}
-    sides = {folder: split_named(folder) for folder in folders}
+    folders = {name.rpartition("/")[0] for name in listed}
+    sides = {folder: next(filter(None, map(split_named, folder.split("/"))), None) for folder in folders}
     by_folder = by_folder and None not in sides.values() and len(set(sides.values())) > 1
     for name, samples in listed.items():
         labels = sorted({str(sample.label) for sample in samples} - {""})
@@ -130,4 +136,4 @@ def _one_each(listed: dict[str, list[Sample]], *, by_folder: bool) -> Iterator[S
             yield Skipped(name, "listed in two splits")
         else:
             sample = max(samples, key=lambda sample: (bool(sample.label), sample.split, sample.group))
-            yield sample._replace(split=sides[name.partition("/")[0]]) if by_folder else sample
+            yield sample._replace(split=sides[name.rpartition("/")[0]]) if by_folder else sample

@@ -24,7 +24,7 @@ _IMAGE_WORDS = {
     "id",
 }
 _LABEL_WORDS = {
-    *("label", "labels", "class", "classname", "category", "target", "y"),
+    *("label", "labels", "class", "classname", "category", "target"),
     *("species", "breed", "diagnosis", "dx", "tag", "tags"),
 }
 _GROUP_WORDS = {
@@ -40,7 +40,7 @@ _GROUP_WORDS = {
     "case",
     "id",
 }
-_FLAGS = {"true": "val", "1": "val", "false": "train", "0": "train"}
+_FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _TRIAL_ROWS = 300
 _FILE_NAME = re.compile(r"(?i).+\.(jpe?g|png|bmp|gif|tiff?|webp|avif|hei[cf])")
 
@@ -180,10 +180,17 @@ def split_column(table: Table, name: str | None, taken: Sequence[int | None]) ->
         words, values = _words(table.titles[index]), table.values(index)
         if name is None and (index in taken or _LABEL_WORDS & set(words)):
             continue
-        flag = words in (["is", "valid"], ["is", "val"])
-        meaning = {v: _FLAGS.get(v.casefold()) if flag else split_named(v) for v in set(values) - {""}}
+        meaning: dict[str, str | None] = {value: split_named(value) for value in set(values) - {""}}
+        # A column such as is_valid or is_training_image says yes or no.
+        flag = split_named(table.titles[index]) if words[:1] == ["is"] else None
+        if flag:
+            sides = {True: flag, False: "test" if flag == "train" else "train"}
+            meaning = {
+                value: sides[_FLAGS[value.casefold()]] if value.casefold() in _FLAGS else None for value in meaning
+            }
         strange = sorted(value for value, split in meaning.items() if split is None)
-        titled = name is not None or "split" in words
+        plain = {split for value, split in meaning.items() if split and value.isalpha()}
+        titled = name is not None or "split" in words or (len(plain) > 1 and len(meaning) < 6)
         if strange and titled:
             raise VisionError(
                 f"{table.title(index)} of {table.path} holds '{strange[0]}', which is not a split. Use train, val "
@@ -197,7 +204,9 @@ def split_column(table: Table, name: str | None, taken: Sequence[int | None]) ->
 def label_column(table: Table, taken: Sequence[int | None]) -> tuple[int, bool]:
     """The column of labels, and whether its title says that it is."""
     free = [i for i in range(len(table.titles)) if i not in taken and any(table.values(i))]
-    titled = [i for i in free if _LABEL_WORDS & set(_words(table.titles[i]))]
+    # 'class_name' and 'true label' are about labels, but 'label_source' is about something else.
+    endings = {i: [word for word in _words(table.titles[i]) if word not in ("id", "name", "idx")][-1:] for i in free}
+    titled = [i for i in free if _LABEL_WORDS & set(endings[i])]
     exact = [i for i in titled if _words(table.titles[i]) in (["label"], ["labels"], ["class"])]
     repeating = [i for i in free if len(set(table.values(i))) < len(table.rows)]
     choices = exact or titled or [i for i in repeating if len(set(table.values(i))) > 1] or free

@@ -19,6 +19,7 @@ class Images:
     def __init__(self, folder: Path) -> None:
         tree = find_images(folder)
         self.folder, self.skipped = folder, tree.skipped
+        self._strip_folders = True
         self.paths = {name: path for parts in tree.folders for path, name in tree.files(parts)}
         # By every ending of the path, with the extension and without: a/b.jpg, b.jpg, a/b and b.
         self._by_ending: dict[str, list[str]] = {}
@@ -27,6 +28,11 @@ class Images:
                 while form:
                     self._by_ending.setdefault(form, []).append(name)
                     form = form.partition("/")[2]
+
+    def allow_prefixes(self, cells: Sequence[str]) -> None:
+        """If most rows name images as they lie here, one with other folders in front names a missing file."""
+        self._strip_folders = False
+        self._strip_folders = sum(bool(self.named(cell)) for cell in cells) <= len(cells) / 2
 
     def path(self, name: str) -> str:
         return self.paths.get(name) or os.path.join(self.folder, name)
@@ -40,7 +46,8 @@ class Images:
             return [os.path.relpath(full, self.folder)]
         found = self._by_ending.get(_key(text), [])
         # A path from another machine ends with the whole path that the image has here.
-        while not found and "/" in text:
+        foreign = self._strip_folders or text.startswith("/") or ":" in text
+        while not found and foreign and "/" in text:
             text = text.partition("/")[2]
             found = [name for name in self._by_ending.get(_key(text), []) if name.count("/") == text.count("/")]
         if len(found) > 1:  # Letter case counts only where it tells files apart.
