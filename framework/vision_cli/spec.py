@@ -141,6 +141,11 @@ class TrainSpec(DataSpec):
     jitter: float = option(0.0, "The largest change of brightness and contrast.", ge=0, le=1)
     erase: float = option(0.0, "The side of a blanked square, as a share of the side.", ge=0, lt=1)
 
+    @field_validator("optimizer", "schedule", "augment", "best_metric", mode="before")
+    @classmethod
+    def _any_spelling(cls, value: Any) -> Any:
+        return value.lower().replace("-", "_") if isinstance(value, str) else value
+
     @field_validator("split")
     @classmethod
     def _split_adds_up(cls, split: str | None) -> str | None:

@@ -7,7 +7,7 @@ from vision_cli.data import batches
 from vision_cli.engine import train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
-SHAPES = {"plugin": "resnet_small", "dataset": "shapes", "epochs": 6, "device": "cuda"}
+SHAPES = {"plugin": "resnet_small", "dataset": "shapes", "epochs": 10, "device": "cuda"}
 
 
 @pytest.mark.parametrize("resident", [0.25, 0])

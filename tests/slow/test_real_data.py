@@ -78,6 +78,7 @@ def test_every_real_format_decodes_and_twins_agree(real_data):
         ("pillow/16bit.MM.cropped.tif", "pillow/16bit.deflate.tif"),
         ("pngsuite/basi6a16.png", "pngsuite/basn6a16.png"),
     ]
+    twins += [("pillow/tiff_16bit_RGB.tiff", "pillow/tiff_16bit_RGB_target.png")]
     assert [pair for pair in twins if np.abs(pictures[pair[0]] - pictures[pair[1]]).mean() > 5] == []
     assert np.ptp(pictures["pillow/16bit.cropped.tif"]) > 150
 

@@ -82,3 +82,10 @@ def test_a_broker_url_that_cannot_work_is_refused_without_its_password(monkeypat
     with pytest.raises(VisionError, match="percent-encoded") as raised:
         load_settings()
     assert "sec" not in str(raised.value)
+
+
+def test_a_choice_may_be_spelt_as_papers_spell_it():
+    assert validate(TrainSpec, {"optimizer": "AdamW", "schedule": "one-cycle"}).given() == {
+        "optimizer": "adamw",
+        "schedule": "one_cycle",
+    }

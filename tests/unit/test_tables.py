@@ -207,3 +207,9 @@ def test_among_several_tables_one_must_be_named(folder):
     with pytest.raises(VisionError, match="do not look like classes"):
         listing(folder)
     assert list(listing(folder, dataset="table", dataset_options={"file": "train.csv"})) == NAMES[:2]
+
+
+def test_patients_never_stand_in_for_missing_labels(folder):
+    assert labels(table(folder, "file,label,patient\n000,,P1\n001,,P1\n002,,P2\n")) == {}
+    with pytest.raises(VisionError, match="Cannot tell which column"):
+        labels(table(folder, "file,patient\n000,P1\n001,P1\n002,P2\n"))

@@ -1,5 +1,6 @@
 """The `vision-cli` command."""
 
+import io
 import logging
 import sys
 from typing import Annotated
@@ -48,6 +49,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Class names must survive a bare locale.
     try:
         app()
     except VisionError as error:

@@ -141,7 +141,7 @@ def _scores(run: "Run") -> None:
         if split == "cv":
             text += f"; folds {percent(run.metrics['cv_accuracy_mean'])} ± {percent(run.metrics['cv_accuracy_std'])}"
         _fields({f"{'CV' if split == 'cv' else split.capitalize()} accuracy": text})
-    if run.scored_splits == ["val"] and run.kind != "eval" and run.parent_id is None:
+    if run.scored_splits == ["val"] and run.kind != "eval" and run.parent_id is None and not run.config.get("freeze"):
         say("  There is no test set. Validation chose the checkpoint, so its score runs a little high.")
 
 

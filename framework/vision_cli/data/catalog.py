@@ -1,6 +1,7 @@
 """A dataset as listed and hashed: every readable sample, and a reason for everything left out."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -243,7 +244,7 @@ def _ids(samples: list[Sample], root: Path | None) -> list[str]:
 def _look_alikes(classes: list[str]) -> list[str]:
     by_key: dict[str, list[str]] = {}
     for name in classes:
-        by_key.setdefault("".join(name.casefold().replace("_", " ").split()), []).append(name)
+        by_key.setdefault(re.sub(r"[\s_]|\.$", "", unicodedata.normalize("NFKC", name).casefold()), []).append(name)
     return [
         f"The classes {' and '.join(map(repr, alike))} look alike but are kept apart. "
         f'To merge them: --rename-class "{alike[1]}={alike[0]}"'

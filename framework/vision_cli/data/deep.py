@@ -51,6 +51,9 @@ def read_tiff(data: bytes, max_pixels: int) -> NDArray[Any]:
     array = imagecodecs.tiff_decode(data, index=0)
     if array.ndim == 3 and tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2:
         array = np.moveaxis(array, 0, -1)
+    if tags.get(TiffImagePlugin.EXTRASAMPLES) == (1,) and array.dtype.kind == "u":  # Premultiplied by alpha.
+        opaque = np.iinfo(array.dtype).max
+        array[..., :-1] = (array[..., :-1] * (np.float32(opaque) / np.maximum(array[..., -1:], 1))).clip(0, opaque)
     return _upright(np.atleast_3d(array), tags.get(ExifTags.Base.Orientation))
 
 
@@ -83,6 +86,9 @@ def range_for(low: float, high: float) -> tuple[float, float]:
     """Widen the values seen to round figures, so that one more file seldom changes a dataset's rule."""
     if high <= low:
         return min(low, 0.0), max(high, 1.0)
+    for full in (1.0, 255.0, 65535.0):  # Data that fills most of its format's scale is shown as viewers show it.
+        if 0 <= low <= high <= full < 2 * (high - low):
+            return 0.0, full
     step = 2.0 ** math.ceil(math.log2(high - low)) / 16
     return math.floor(low / step) * step, math.ceil(high / step) * step
 

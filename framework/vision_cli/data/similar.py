@@ -10,8 +10,8 @@ from vision_cli.data.pixels import Indices, PixelStore
 
 _FINE, _COARSE = 16, 8  # Cosine frequencies per side: for judging a pair, and for finding it.
 _ORDERS, _NEIGHBOURS, _BITS = 16, 3, 32
-_LEAST_LIKENESS = 0.975
-_MOST_COLOUR_GAP = 5.0
+_LEAST_LIKENESS = 0.96
+_MOST_COLOUR_GAP = 8.0
 _MOST_STRETCH = 0.08
 _CHUNK = 4096
 

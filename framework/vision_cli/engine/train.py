@@ -157,5 +157,5 @@ def _advice(plan: Plan, rows: Indices, logits: Tensor) -> list[str]:
             "learnt nothing. Try --balance, more --epochs or another --lr."
         )
     if not plan.config.finetune and data.train_images < _FEW_PHOTOS and data.side >= 64:
-        notes.append("With this few photos, a pretrained model usually does much better: try --plugin resnet18.")
+        notes.append("With this few photos, a pretrained model often does better: try --plugin resnet18.")
     return notes

@@ -30,7 +30,7 @@ _OUTLINES = {
 
 @dataset_plugin()
 def shapes(
-    count: Annotated[int, Field(ge=12, le=1_000_000)] = 3600,
+    count: Annotated[int, Field(ge=12, le=1_000_000)] = 1800,
     size: Annotated[int, Field(ge=8, le=512)] = 32,
 ) -> Iterator[Sample | Note]:
     """Six shapes drawn on the spot, for trying things out."""

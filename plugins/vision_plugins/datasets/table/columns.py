@@ -203,13 +203,18 @@ def split_column(table: Table, name: str | None, taken: Sequence[int | None]) ->
 
 def label_column(table: Table, taken: Sequence[int | None]) -> tuple[int, bool]:
     """The column of labels, and whether its title says that it is."""
-    free = [i for i in range(len(table.titles)) if i not in taken and any(table.values(i))]
+    free = [
+        i
+        for i in range(len(table.titles))
+        if i not in taken and (any(table.values(i)) or _LABEL_WORDS & set(_words(table.titles[i])))
+    ]
     # 'class_name' and 'true label' are about labels, but 'label_source' is about something else.
     endings = {i: [word for word in _words(table.titles[i]) if word not in ("id", "name", "idx")][-1:] for i in free}
     titled = [i for i in free if _LABEL_WORDS & set(endings[i])]
     exact = [i for i in titled if _words(table.titles[i]) in (["label"], ["labels"], ["class"])]
-    repeating = [i for i in free if len(set(table.values(i))) < len(table.rows)]
-    choices = exact or titled or [i for i in repeating if len(set(table.values(i))) > 1] or free
+    guesses = [i for i in free if not _GROUP_WORDS & set(_words(table.titles[i]))]
+    repeating = [i for i in guesses if len(set(table.values(i))) < len(table.rows)]
+    choices = exact or titled or [i for i in repeating if len(set(table.values(i))) > 1] or guesses
     # Columns such as class_id and class_name say the same, and the name reads better.
     pairs = len(set(zip(*map(table.values, choices), strict=True)))
     if len(choices) > 1 and all(len(set(table.values(i))) == pairs for i in choices):
