@@ -16,7 +16,7 @@ from benchmarks.harness import Bench, Home, ratio, timed
 from vision_cli import Client
 from vision_cli.authoring.summary import example_config, example_network
 from vision_cli.engine.optimizers import make_optimizers
-from vision_cli.inference.devices import autocast, fast_dtype
+from vision_cli.inference.devices import autocast, fast_dtype, keep_freed_memory
 from vision_cli.jobs import leases
 from vision_cli.jobs.slots import Slot
 from vision_cli.registry import discovery
@@ -52,10 +52,7 @@ def startup(bench: Bench) -> None:
 
 def steps(bench: Bench) -> None:
     """Steps per second in a run, against the same model and optimiser stepping on one fixed batch."""
-    if "MALLOC_TRIM_THRESHOLD_" not in os.environ:  # The fixed batch gets a job's allocator settings too.
-        tuned = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31)}
-        words = ["steps", "--data", bench.data, "--work", bench.work]
-        return print(timed([sys.executable, "-m", "benchmarks", *words], tuned).output, end="")
+    keep_freed_memory()  # As in a job.
     for name in ("resnet_small", "cifar_cnn"):
         with bench.home() as home:
             run = home.train("--plugin", name, "--data", bench.data / "cifar10", "--epochs", 1).json
@@ -75,7 +72,6 @@ def steps(bench: Bench) -> None:
                 optimizer.zero_grad()
         fixed = 100 / (time.perf_counter() - started)
         ratio("steps", f"{name}, of {fixed:.1f} per second", run["results"]["timings"]["steps_per_second"] / fixed, 0.9)
-    return None
 
 
 def kills(bench: Bench) -> None:

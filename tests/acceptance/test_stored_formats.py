@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+
 from support.shell import ROOT, install
 
 FIXTURES = ROOT / "tests/fixtures"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from vision_cli.engine.events import Stopped
-from vision_cli.inference.devices import choose_device
+from vision_cli.inference.devices import choose_device, keep_freed_memory
 from vision_cli.jobs.leases import LeaseLost
 from vision_cli.settings import load_settings
 from vision_cli.store.artifacts import Artifacts, StorageDown
@@ -34,6 +34,7 @@ def run_job(order: dict[str, Any]) -> int:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    keep_freed_memory()
     store = Store(Database(settings), Artifacts(settings))
     run = store.database.persist(lambda connection: store.row(connection, order["run"]))
     if order["folder"]:

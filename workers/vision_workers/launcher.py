@@ -19,9 +19,6 @@ from vision_cli.jobs.local import FORWARDED
 from vision_cli.jobs.slots import Slot
 
 _DEFAULTS = {
-    # Otherwise glibc hands activations back to the system on every step, and faults them in again.
-    "MALLOC_MMAP_THRESHOLD_": str(2**30),
-    "MALLOC_TRIM_THRESHOLD_": str(2**31),
     "PYTORCH_ENABLE_MPS_FALLBACK": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -1,5 +1,6 @@
 """`vision-cli predict`."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -25,11 +26,21 @@ from vision_cli.errors import VisionError, plural
 from vision_cli.reports.formats import percent
 
 if TYPE_CHECKING:
-    from vision_cli.inference.predictor import Prediction
+    from vision_cli.inference.predictor import Prediction, Predictor
 
 app = typer.Typer()
 Device = Annotated[str, typer.Option(help="One of: auto, cpu, cuda, mps.")]
 _TABLE_ROWS = 1000
+
+
+def load_predictor(model: str, device: str) -> "Predictor":
+    # Idle OpenMP threads would spin on the cores that are decoding the next images. Read as torch loads.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    predictor = client().predictor(model, device)
+    from vision_cli.inference.devices import keep_freed_memory  # After the model is known to exist: torch is slow.
+
+    keep_freed_memory()
+    return predictor
 
 
 @app.command()
@@ -51,7 +62,7 @@ def predict(
     outputs = [folder for folder in (sort_into, explain) if folder]
     if clash := {Path(path).resolve() for path in paths} & {folder.resolve() for folder in outputs}:
         raise VisionError(f"{clash.pop()} is both read and written. Write to a folder of its own; it may be inside.")
-    predictor = client().predictor(model, device)
+    predictor = load_predictor(model, device)
     from vision_cli.inference.filing import Explainer, Sorter
 
     sorter, explainer = sort_into and Sorter(sort_into, predictor.classes), explain and Explainer(explain)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from vision_cli.cli.output import AsJson, client, print_json, say, size, tell
-from vision_cli.cli.predict import Device
+from vision_cli.cli.predict import Device, load_predictor
 from vision_cli.cli.submit import ModelArgument
 
 app = typer.Typer()
@@ -48,7 +48,7 @@ def serve(
     from vision_cli.web.guard import Listener
 
     listener = Listener(host, port, token, allow_host or [])
-    predictor = client().predictor(model, device)
+    predictor = load_predictor(model, device)
     from vision_cli.web.serve import make_app
 
     tell(f"Serving at {listener.url} with docs at /docs. Try: curl -F file=@photo.jpg {listener.url}/predict")

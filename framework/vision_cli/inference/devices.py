@@ -1,5 +1,7 @@
 """Choosing a device, and the precision that suits it."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -46,6 +48,17 @@ def true_fp32() -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.allow_tf32 = before
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc hands activations back to the system after every pass, and faults them in again.
+
+    It holds for the whole process, so only our own processes call this, never a library user's.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def describe_device(device: torch.device) -> str:

@@ -63,8 +63,10 @@ class Network:
     @property
     def batch_size(self) -> int:
         """Images per pass without gradients. A CPU is fastest when the activations stay in its cache."""
-        pixels, most = (2**18, 512) if self.device.type == "cpu" else (2**22, 2048)
-        return max(1, min(most, pixels // self.info.preprocessing.size**2))
+        area = self.info.preprocessing.size**2
+        if self.device.type == "cpu":  # But under 16 images, reordering the weights for each pass takes over.
+            return max(1, min(16, 2**20 // area), min(512, 2**18 // area))
+        return max(1, min(2048, 2**22 // area))
 
     def logits(self, batches: Iterable[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
         """Outputs in eval mode, on the CPU. Everything that reports a score or a label goes through here."""
