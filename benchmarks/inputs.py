@@ -43,6 +43,10 @@ def small_files(bench: Bench, count: int) -> Path:
         (root / ".done").touch()
         os.sync()
         time.sleep(2)  # Files newer than this are read again by every run.
+    # Only the smaller set would stay in the page cache, so both start from the disk.
+    for path in root.glob("*/*") if hasattr(os, "posix_fadvise") else ():
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return root
 
 

@@ -34,7 +34,7 @@ def _race(
 def cifar10(bench: Bench) -> None:
     """CIFAR-10 to 86.5%, against Lightning with the same net."""
     ours = ["--config", EXAMPLES / "cifar10_fast.toml", "--data", bench.data / "cifar10", "--dataset", "folder"]
-    peer: list[object] = ["lightning_small", "CIFAR10", bench.data / "torchvision", 6, 0.01]
+    peer: list[object] = ["lightning_small", "CIFAR10", bench.data / "torchvision", 8, 0.02]
     peers = {"Lightning, bf16": (3.0, [*peer, "bf16-mixed"]), "Lightning, fp32": (5.0, [*peer, "32-true"])}
     _race(bench, "cifar10", ours, "test_accuracy", peers)
 

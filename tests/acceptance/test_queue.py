@@ -1,8 +1,11 @@
 import os
+import shutil
 import signal
+import sqlite3
 import sys
 import venv
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -246,3 +249,11 @@ def test_one_command_runs_a_worker_per_device_and_shares_out_the_cores(fresh, tm
     process.send_signal(signal.SIGTERM)
     assert process.wait() == 0
     until(lambda: not fresh.processes())
+
+
+def test_a_long_lived_client_outlives_its_home_being_made_again(fresh):
+    for _ in range(2):
+        broker.wake(fresh.client.settings, ["default"])
+        with closing(sqlite3.connect(fresh.home / "broker.db")) as connection:
+            assert connection.execute("SELECT count(*) FROM kombu_message").fetchone() == (1,)
+        shutil.rmtree(fresh.home)

@@ -1,6 +1,5 @@
 """The Celery app. A message only wakes a worker, so losing or repeating one is harmless."""
 
-import hashlib
 import os
 import sqlite3
 from collections.abc import Iterable
@@ -39,8 +38,11 @@ def make_app(settings: Settings) -> Any:
         from kombu.transport.sqlalchemy import Transport
 
         Transport.polling_interval = _POLL_SECONDS  # As an option, it would be passed on to SQLAlchemy.
-        # kombu keys its engines by URL, and not every path survives in one, so the file is opened here.
-        url = f"sqla+sqlite:///{hashlib.sha256(os.fsencode(settings.home)).hexdigest()[:16]}"
+        # Not every path survives in a URL, so the file is opened here. kombu keeps an engine per URL for ever,
+        # so the URL names the file itself: a home that is deleted and made again gets a new one.
+        _connect(settings).close()
+        status = (settings.home / "broker.db").stat()
+        url = f"sqla+sqlite:///{status.st_dev}-{status.st_ino}"
         options = {"creator": partial(_connect, settings)}
     else:
         url = settings.broker_url
@@ -80,8 +82,8 @@ def _alone(settings: Settings) -> AbstractContextManager[Any]:
 
 def wake(settings: Settings, queues: Iterable[str], times: int = 1) -> None:
     """Declare each queue and send it so many wake-ups. With none, this only tests the connection."""
-    app = make_app(settings)
     try:
+        app = make_app(settings)
         with _alone(settings), app.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
             for queue in map(queue_name, queues):
@@ -90,7 +92,8 @@ def wake(settings: Settings, queues: Iterable[str], times: int = 1) -> None:
                     app.send_task(WAKE, queue=queue, connection=connection, retry=False, ignore_result=True)
     except Exception as error:  # kombu lets each transport's own errors through.
         where = "in the home folder" if settings.broker_url is None else f"at {redact(settings.broker_url)}"
-        raise BrokerDown(f"Cannot reach the broker {where}: {redact(str(error)).rstrip('.')}.") from None
+        cause = redact(str(error)).partition("\n")[0].rstrip(".")
+        raise BrokerDown(f"Cannot reach the broker {where}: {cause}.") from None
 
 
 def prune(settings: Settings) -> None:

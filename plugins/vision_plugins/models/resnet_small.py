@@ -50,8 +50,9 @@ class SmallResNet(nn.Module):
 
 
 def _defaults(options: Mapping[str, Any], data: DataSummary) -> dict[str, Any]:
-    # A whitening stem does as well fixed as trained, and then needs no gradient at the largest size.
-    stem = {"whiten": True, "group_lr": {"stem": 0}} if options["blocks"] == "pooled" else {}
+    # On colour a fixed whitening stem does better than a trained one. Grey patches have too few directions.
+    whitened = options["blocks"] == "pooled" and data.channels == 3
+    stem = {"whiten": True, "group_lr": {"stem": 0}} if whitened else {}
     # On photos, starting small is both quicker and more accurate.
     return {"img_size": min(max(data.side, 16), 64), "progressive": 0.7 if data.side > 48 else 0.0, **stem}
 
