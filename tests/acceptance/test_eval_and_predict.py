@@ -199,4 +199,5 @@ def test_the_python_api_does_what_the_commands_do(vision, colours):
     path = colours / "red/0.png"
     inputs = [path, path.read_bytes(), Image.open(path)]
     assert len({round(p.confidence, 5) for p in client.predictor(run.id).predict(inputs)}) == 1
-    assert client.train(init=run.id, data=colours, freeze=True).config["model"]["width"] == 6
+    with vision.active():
+        assert client.train(init=run.id, data=colours, freeze=True).config["model"]["width"] == 6

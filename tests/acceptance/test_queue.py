@@ -217,7 +217,8 @@ def test_an_idle_local_worker_leaves_and_the_next_submit_starts_another(shells, 
     assert shell.train("--data", colours)["worker"] != first["worker"]
 
 
-def test_a_local_run_uses_its_submitter_s_interpreter(vision, trained, colours, tmp_path):
+def test_a_local_run_uses_its_submitter_s_interpreter(vision, colours, tmp_path):
+    worker = vision.train("--data", colours)["worker"]
     venv.create(tmp_path / "other", symlinks=True)
     [packages] = (tmp_path / "other").glob("lib/*/site-packages")
     ours = next(path for path in sys.path if path.endswith("site-packages"))
@@ -228,7 +229,7 @@ def test_a_local_run_uses_its_submitter_s_interpreter(vision, trained, colours, 
     process = vision.start(*words, program=tmp_path / "other/bin/python")
     assert process.wait() == 0, process.log.read_text()
     assert f"running in {tmp_path / 'other'}" in process.log.read_text()
-    assert vision.json("runs", "show", "latest")["worker"] == trained["worker"]
+    assert vision.json("runs", "show", "latest")["worker"] == worker
 
 
 def test_one_command_runs_a_worker_per_device_and_shares_out_the_cores(fresh, tmp_path, monkeypatch):

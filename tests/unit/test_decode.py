@@ -158,8 +158,17 @@ def test_over_a_tenth_unreadable_stops_the_run(tmp_path):
 
 def test_a_stray_value_does_not_flatten_a_deep_image():
     ramp = np.linspace(0, 1, 1024, dtype=np.float32).reshape(32, 32)
-    ramp[5, 5] = -9999
+    ramp[5, 5], ramp[8:20] = 700, -9999
     assert decode.inspect(encoded(Image.fromarray(ramp), "TIFF"))[-2:] == (0, 1)
+    assert pixels(ramp, value_range=(0, 1))[-1, -1, 0] == 255
+
+
+def test_a_few_bright_spots_set_the_scale_and_a_dark_frame_is_still_an_image():
+    dark = np.random.default_rng(0).integers(90, 110, (100, 100), dtype=np.uint16)
+    spots = dark.copy()
+    spots[4:7, 4:7] = 30_000
+    assert decode.inspect(decode.read(spots)).high == 30_000
+    assert pixels(dark, value_range=(0, 65535)).max() == 0
 
 
 def test_an_8_bit_picture_in_a_wider_array_is_not_stretched_and_another_scale_is_refused():

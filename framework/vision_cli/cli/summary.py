@@ -76,7 +76,7 @@ def describe(client: "Client", run: "Run") -> None:
     for name in ("train_loss", "val_loss", "train_accuracy", "val_accuracy") if len(history) > 1 else ():
         if values := [epoch[name] for epoch in history if name in epoch]:
             ends = [f"{v:.3f}" if "loss" in name else percent(v) for v in (values[0], values[-1])]
-            _fields({name.replace("_", " ").capitalize(): f"{_sparkline(values)}  {ends[0]} to {ends[1]}"})
+            _fields({name: f"{_sparkline(values)}  {ends[0]} to {ends[1]}"})
     if run.skipped:
         named = some([f"{item['path']} ({item['reason']})" for item in run.skipped], 3)
         _fields({"Left out": f"{named}. All: {command('runs', 'show', run.id, '--skipped')}"})

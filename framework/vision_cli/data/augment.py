@@ -13,7 +13,7 @@ from vision_cli.spec import TrainSpec
 
 # Each image gets this many uniform random numbers per epoch, so that augmenting holds no state.
 DRAWS = 11
-_DX, _DY, _HFLIP, _VFLIP, _ANGLE, _AREA, _ASPECT, _BRIGHTNESS, _CONTRAST, _ERASE_X, _ERASE_Y = range(DRAWS)
+_DX, _DY, _HFLIP, _VFLIP, _ANGLE, _AREA, _ASPECT, _BRIGHTNESS, _CONTRAST, _ERASE_Y, _ERASE_X = range(DRAWS)
 
 
 def epoch_draws(seed: int, epoch: int, rows: NDArray[np.int64], total: int) -> Tensor:
@@ -52,12 +52,12 @@ def augment(pixels: Tensor, draws: Tensor, config: TrainSpec) -> Tensor:
     elif config.shift or config.hflip or config.vflip:
         pixels = _shift_and_mirror(pixels, draws, config)
     if config.jitter:
-        brightness, contrast = (1 + (2 * draws[:, [_BRIGHTNESS, _CONTRAST]] - 1) * config.jitter).T
+        brightness, contrast = (1 + (2 * draws[:, _BRIGHTNESS : _CONTRAST + 1] - 1) * config.jitter).T
         pixels = pixels * brightness.view(-1, 1, 1, 1)
         pixels = pixels.mean((1, 2, 3), keepdim=True).lerp(pixels, contrast.view(-1, 1, 1, 1)).clamp(0, 255)
     if config.erase:
         side = torch.linspace(0, 1, pixels.shape[1], device=pixels.device)
-        near = (side - draws[:, [_ERASE_Y, _ERASE_X], None]).abs() < config.erase / 2
+        near = (side - draws[:, _ERASE_Y : _ERASE_X + 1, None]).abs() < config.erase / 2
         pixels = pixels.masked_fill((near[:, 0, :, None] & near[:, 1, None, :])[..., None], 128)
     return pixels
 
@@ -74,7 +74,7 @@ def _shift_and_mirror(pixels: Tensor, draws: Tensor, config: TrainSpec) -> Tenso
 
     first_rows = torch.arange(count, device=pixels.device)[:, None] * size
     rows = (first_rows + sources(_DY, _VFLIP, config.vflip)).flatten()
-    columns = sources(_DX, _HFLIP, config.hflip)[..., None] * channels + side.new_tensor(range(channels))
+    columns = sources(_DX, _HFLIP, config.hflip)[..., None] * channels + side[:channels]
     lines = pixels.reshape(count * size, -1).index_select(0, rows).view(count, size, -1)
     return lines.gather(2, columns.view(count, 1, -1).expand_as(lines)).view_as(pixels)
 

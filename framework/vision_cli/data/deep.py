@@ -12,6 +12,7 @@ from vision_cli.errors import VisionError
 
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
 _MOST_OUT_OF_RANGE = 0.1
+_NO_DATA = (-9999, -32768)
 _BAND_VALUES = 4_000_000
 
 
@@ -69,14 +70,21 @@ def _colours(array: NDArray[Any]) -> NDArray[Any]:
     return array[..., :-1] if array.shape[2] in (2, 4) else array
 
 
+def _measured(values: NDArray[Any]) -> NDArray[np.float32]:
+    """A float copy, with NaN for the marks that maps and scans use where they have no data."""
+    values = values.astype(np.float32)
+    values[np.isin(values, _NO_DATA) | (np.abs(values) > 1e30)] = np.nan
+    return values
+
+
 def extremes(array: NDArray[Any]) -> tuple[float, float]:
-    """The least and greatest values, less hot pixels and no-data marks that lie far from all the rest."""
-    values = _colours(array)
-    values = values[:: len(values) // 1000 + 1, :: values.shape[1] // 1000 + 1].astype(np.float64)
-    values = values[np.abs(values) < 1e30]
+    """The least and greatest values, less a few hot or dead pixels that lie far from all the rest."""
+    values = _measured(_colours(array)[:: len(array) // 2000 + 1, :: array.shape[1] // 2000 + 1])
+    values = values[~np.isnan(values)]
     if not values.size:
         raise VisionError("holds no finite values")
-    low, high = np.quantile(values, [0.002, 0.998], method="nearest")
+    few = min(2 + values.size // 100_000, values.size // 100)
+    low, high = np.partition(values, [few, -1 - few])[[few, -1 - few]]
     if high > low:
         values = values[(values >= low - 2 * (high - low)) & (values <= high + 2 * (high - low))]
     return float(values.min()), float(values.max())
@@ -104,14 +112,14 @@ def to_8_bits(array: NDArray[Any], value_range: tuple[float, float] | None) -> N
     least, most = extremes(array)
     low, high = value_range or range_for(least, most)
     mismatch = f"its values run from {least:g} to {most:g}, but the model's scale is {low:g} to {high:g}"
-    if 0 < most - least < (high - low) / 255:  # It would come out blank.
+    if array.dtype.kind == "f" and 0 < most <= 1 and high > 1000:  # Scaled already, so it would come out black.
         raise VisionError(mismatch)
     count = _colours(array).shape[2]
     opaque = np.iinfo(array.dtype).max if array.dtype.kind in "ui" else 1.0
     result, outside = np.empty(array.shape, np.uint8), 0
     rows = max(1, _BAND_VALUES // array[0].size)
     for top in range(0, len(array), rows):  # In bands, so that the float copy stays small.
-        band = array[top : top + rows].astype(np.float32)
+        band = _measured(array[top : top + rows])
         band[..., :count] = (band[..., :count] - low) / (high - low)
         band[..., count:] /= opaque
         outside += int(np.count_nonzero(np.abs(band[..., :count] - 0.5) > 0.55))
