@@ -7,7 +7,7 @@ from torch.nn import functional
 from vision_cli.data.pixels import Indices
 from vision_cli.engine.scoring import Runner
 from vision_cli.errors import VisionError
-from vision_cli.inference.network import Network
+from vision_cli.inference.network import Network, Pile
 from vision_cli.registry.contracts import Plugin
 
 # The penalty on squared weights, for features scaled to a mean square of 1. A weaker one fits the training
@@ -40,10 +40,10 @@ def features_of(runner: Runner, head: nn.Linear, rows: Indices, dtype: torch.dty
         return runner.frozen[1][rows]
 
     def compute(mine: Indices) -> Tensor:
-        seen = [torch.empty(0, head.in_features)]
-        with head.register_forward_pre_hook(lambda _layer, inputs: seen.append(inputs[0].float().cpu())):
+        seen = Pile(head.in_features, torch.device("cpu"))
+        with head.register_forward_pre_hook(lambda _layer, inputs: seen.add(inputs[0])):
             runner.network.logits(runner.batches(mine, "features"), dtype)
-        return torch.cat(seen)
+        return seen.whole()
 
     return runner.team.each_once(compute, rows)
 

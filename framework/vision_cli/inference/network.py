@@ -28,6 +28,25 @@ def build_module(plugin: Plugin, info: ModelInfo, *, restoring: bool) -> nn.Modu
     return module
 
 
+class Pile:
+    """Rows that arrive batch by batch.
+
+    A list of small tensors would lie among the large activations in the heap, and keep it growing.
+    """
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._rows, self._count = torch.empty(0, width, device=device), 0
+
+    def add(self, rows: Tensor) -> None:
+        start, self._count = self._count, self._count + len(rows)
+        if self._count > len(self._rows):
+            self._rows = torch.cat([self._rows[:start], self._rows.new_empty(self._count, rows.shape[1])])
+        self._rows[start : self._count] = rows
+
+    def whole(self) -> Tensor:
+        return self._rows[: self._count].to("cpu", copy=True)
+
+
 class Network:
     def __init__(self, module: nn.Module, info: ModelInfo, device: torch.device) -> None:
         self.module, self.info, self.device = module.to(device), info, device
@@ -72,13 +91,13 @@ class Network:
         """Outputs in eval mode, on the CPU. Everything that reports a score or a label goes through here."""
         self.module.eval()
         classes = len(self.info.classes)
-        outputs = [torch.empty(0, classes, device=self.device)]
+        outputs = Pile(classes, self.device)
         with torch.no_grad(), true_fp32():
             for pixels in batches:
                 inputs = self.inputs(pixels)
                 with autocast(self.device, dtype):
-                    outputs.append(check_shape(self.module(inputs), len(pixels), classes).float())
-        return torch.cat(outputs).cpu()
+                    outputs.add(check_shape(self.module(inputs), len(pixels), classes))
+        return outputs.whole()
 
     def probe_pixels(self) -> Tensor:
         """Two fixed patterns. Integer arithmetic gives the same ones on every machine."""
