@@ -20,7 +20,7 @@ from vision_workers.attempt import Attempt
 def start(attempt: Attempt, plan: Plan) -> None:
     request, count = plan.config.given(), plan.config.folds or 0
     if plan.config.freeze:
-        features = frozen_features(plan, attempt.device, attempt.recorder)[1]
+        features = frozen_features(plan, attempt.device, attempt.recorder)
         attempt.recorder.checkpoint(Checkpoint(0, 0, {FEATURES: save({FEATURES: features})}))
         request |= plan.info.preprocessing.model_dump(include={"mean", "std"})  # Which the features assume.
     new = [families.Child(f"fold {fold}", request | {"fold": fold}) for fold in range(1, count + 1)]

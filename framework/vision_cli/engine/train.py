@@ -64,13 +64,11 @@ def _frozen_head(network: Network, head: str | None) -> nn.Linear:
     return layer
 
 
-def frozen_features(plan: Plan, device: torch.device, listener: Listener) -> tuple[list[str], Tensor]:
+def frozen_features(plan: Plan, device: torch.device, listener: Listener) -> Tensor:
     """The head's input for every training image, in fp32 because scores will come from it."""
     (network, head, _), rows = _network(plan, device, fresh=True), plan.dataset.rows(TRAIN)
     runner = Runner(network, Feeder(plan.pixels, device), ALONE, listener.progress, 4 * plan.config.batch_size)
-    return plan.dataset.catalog.ids[rows].tolist(), features_of(
-        runner, _frozen_head(network, head), rows, torch.float32
-    )
+    return features_of(runner, _frozen_head(network, head), rows, torch.float32)
 
 
 def train(

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -65,16 +65,13 @@ class RunView:
     def chart(self, name: str) -> bytes | None:
         from vision_cli.reports import plots  # Matplotlib is slow to import.
 
-        run, board = self.run, self.board if name == "settings" else None
-        drawings: dict[str, Callable[[], Any] | None] = {
-            "curves": (lambda: plots.curves([(run, self.history)])) if name == "curves" and self.history else None,
-            "confidence": (lambda: plots.confidence(self.store.predictions(run.id, self.tuning_split)))
-            if self.split
-            else None,
-            "settings": (lambda: plots.settings(board)) if board and board.settings else None,
-        }
-        draw = drawings.get(name)
-        return draw and plots.render(draw)
+        if name == "curves" and self.history:
+            return plots.render(lambda: plots.curves([(self.run, self.history)]))
+        if name == "confidence" and self.split:
+            return plots.render(lambda: plots.confidence(self.store.predictions(self.run.id, self.tuning_split)))
+        if name == "settings" and (board := self.board) and board.settings:
+            return plots.render(lambda: plots.settings(board))
+        return None
 
 
 def repeating_command(run: Run) -> str:
