@@ -11,13 +11,13 @@ from benchmarks.harness import COMMAND, Bench, Home, peak_memory, ratio, timed
 # Everything that a run does with its data before training, in a process of its own.
 _PREPARE = """
 import sys, time
-from vision_cli.data import cache, catalog, dataset, decode, parallel, pixels
+from vision_cli.data import cache, catalog, dataset, decode, pixels, progress
 from vision_cli import settings, spec
 import numpy
 started, store = time.perf_counter(), cache.Cache(settings.load_settings())
-found = catalog.scan(spec.DataSpec(data=sys.argv[1]), store, parallel.silent)
+found = catalog.scan(spec.DataSpec(data=sys.argv[1]), store, progress.silent)
 dataset.split_catalog(found, None, numpy.empty(0, "u8"))
-pixels.load_pixels(found.images.tolist(), found.digests, decode.DecodeRule(int(sys.argv[2]), 3), store, parallel.silent)
+pixels.load_pixels(found.images.tolist(), found.digests, decode.DecodeRule(int(sys.argv[2]), 3), store, progress.silent)
 print(time.perf_counter() - started)
 """
 

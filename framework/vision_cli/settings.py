@@ -71,11 +71,11 @@ def load_settings(home: str | Path | None = None) -> Settings:
             "With half a cluster, workers and clients would not see the same runs and files."
         )
     if settings.broker_url and not re.fullmatch(
-        r"rediss?://([^/#?@]*@)?[^/#?@]+(/\d*)?(\?[^@]*)?", settings.broker_url
+        r"rediss?://([^/#?@]*@)?[^/#?@]+(/\d*)?(\?(ssl_\w+=[^@&]*&?)+)?", settings.broker_url
     ):
         raise VisionError(
             "VISION_BROKER_URL must look like redis://:password@host:6379/0, with any special characters in the "
-            "password percent-encoded."
+            "password percent-encoded. After a ?, only ssl_ options are taken."
         )
     return settings
 

@@ -26,7 +26,7 @@ SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
 MAX_IMG_SIZE = 4096
 
 MODEL, DATA, TRAINING, AUGMENTATION, SWEEP, RUN = "Model", "Data", "Training", "Augmentation", "Sweep", "Run"
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 def option(default: Any, text: str, group: str | None = None, flag: str | None = None, **limits: Any) -> Any:
@@ -157,8 +157,10 @@ class TrainSpec(DataSpec):
     def _nothing_is_ignored(self) -> Self:
         given = self.given()
         for key in sorted(given.keys() & unused_keys({"schedule": self.schedule, "freeze": self.freeze})):
-            cause = "freeze, which only solves the head" if self.freeze else f"the {self.schedule} schedule"
-            raise ValueError(f"{key} has no effect with {cause}. Remove one of the two")
+            if self.freeze:
+                raise ValueError(f"{key} has no effect with freeze, which only solves the head. Remove one of the two")
+            schedules = " or ".join(sorted(SCHEDULE_KEYS[key]))
+            raise ValueError(f"{key} has no effect without its schedule. Remove it, or use --schedule {schedules}")
         steering = given.keys() & STEERED_BY_VAL | ({"plateau"} & {self.schedule})
         if self.folds and steering:
             raise ValueError(f"{min(steering)} cannot go with folds: a fold must not steer the model that it scores")
@@ -174,7 +176,7 @@ class SweepOptions(Options):
     trials: int | None = option(None, "How many to try. By default the whole grid, or 20.", SWEEP, ge=1, le=10_000)
     method: Literal["grid", "random", "tpe"] | None = option(None, "By default grid if it fits, else tpe.", SWEEP)
     parallel: int | None = option(None, "Trials at once. By default, one per worker.", SWEEP, ge=1)
-    time_limit: str | None = option(None, "Start nothing new after this long, as 90m or 8h.", SWEEP)
+    time_limit: str | None = option(None, "After this long, as 90m or 8h, finish the current epochs and pick.", SWEEP)
     prune: bool = option(True, "Stop trials that fall behind. On by default.", SWEEP)
 
 
@@ -182,18 +184,8 @@ STEERED_BY_VAL = {"early_stop", "best_metric"}
 SINGLE_AUGMENTATIONS = {"shift", "hflip", "vflip", "rotate", "crop", "jitter", "erase"}
 SCHEDULE_KEYS = {"step_every": {"step"}, "patience": {"plateau"}, "gamma": {"step", "plateau"}}
 TUNING_KEYS = {
-    *("epochs", "accumulate", "optimizer", "lr", "head_lr", "group_lr", "momentum", "weight_decay"),
-    *(
-        "schedule",
-        "warmup",
-        "label_smoothing",
-        "early_stop",
-        "keep_every",
-        "augment",
-        "progressive",
-        "whiten",
-        "fixed_norm",
-    ),
+    *("epochs", "accumulate", "optimizer", "lr", "head_lr", "group_lr", "momentum", "weight_decay", "schedule"),
+    *("warmup", "label_smoothing", "early_stop", "keep_every", "augment", "progressive", "whiten", "fixed_norm"),
     *SINGLE_AUGMENTATIONS,
     *SCHEDULE_KEYS,
 }
@@ -208,9 +200,9 @@ def unused_keys(values: Mapping[str, Any]) -> set[str]:
 
 
 def length_of(text: str) -> timedelta:
-    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw]?)", text)
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(min|[smhdw])", text)
     if not match:
-        raise VisionError(f"'{text}' is not a length of time. Write it as 90s, 30m, 12h, 7d or 2w.")
+        raise VisionError(f"'{text}' is not a length of time with a unit. Write it as 90s, 30m, 12h, 7d or 2w.")
     return min(timedelta(seconds=float(match[1]) * _UNITS[match[2]]), timedelta(days=36_500))
 
 
@@ -224,7 +216,8 @@ def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     """Lay one set of values over another, dropping from the lower whatever would undo the upper."""
-    beaten = unused_keys(top) | (SINGLE_AUGMENTATIONS if "augment" in top else set())
+    preset = "augment" in top or (isinstance(search := top.get("search"), dict) and "augment" in search)
+    beaten = unused_keys(top) | (SINGLE_AUGMENTATIONS if preset else set())
     merged = {key: value for key, value in base.items() if key not in beaten}
     for key, value in top.items():
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
@@ -252,7 +245,7 @@ def validate(model: type[Model], values: Mapping[str, Any], what: str = "option"
         first = error.errors()[0]
     key, reason = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
     if first["type"] == "extra_forbidden":
-        raise VisionError(f"Unknown {what} '{key}'.{_known_options(key, model.model_fields)}")
+        raise VisionError(f"Unknown {what} '{key}'.{known_options(key, model.model_fields)}")
     if first["type"] == "missing":
         raise VisionError(f"The {what} '{key}' is required.")
     if not key:
@@ -260,7 +253,7 @@ def validate(model: type[Model], values: Mapping[str, Any], what: str = "option"
     raise VisionError(f"Bad {what} {key} = {first['input']!r}: {reason[0].lower()}{reason[1:]}.")
 
 
-def _known_options(key: str, known: Collection[str]) -> str:
+def known_options(key: str, known: Collection[str]) -> str:
     return did_you_mean(key, known) or f" The options are: {', '.join(known) or 'none'}."
 
 
@@ -284,6 +277,8 @@ def choices_of(value: Any) -> list[Any]:
 def absolute_data(data: str, elsewhere: bool = False) -> str:
     """A URL as it is, and a path made absolute once it is known to exist."""
     if "://" in data:
+        if not data.startswith(("s3://", "file://")):
+            raise VisionError("--data takes a path or an s3:// URL. Download the data first, and give its path.")
         if "@" in data.split("/")[2]:
             raise VisionError("--data would be stored with its password. Use the AWS_* variables instead.")
         return data

@@ -46,6 +46,11 @@ def test_eval_never_counts_images_that_the_model_trained_on(vision, trained, col
     assert (scored["counts"]["test"], scored["counts"]["skipped"]) == (18, 42)
 
 
+def test_a_model_file_can_be_scored_on_its_training_images_when_asked(vision, trained, colours):
+    run = vision.json("submit", "eval", trained["checkpoint"], "--data", colours, "--on", "train")
+    assert run["counts"]["train"] == 60
+
+
 def test_class_rules_follow_the_model_and_a_changed_split_is_named(vision, tmp_path):
     data = colour_folder(tmp_path / "a", 8)
     run = vision.train("--data", data, "--exclude-class", "green", "--rename-class", "red=warm")

@@ -61,7 +61,7 @@ def test_a_failed_fold_fails_the_whole(vision, colours):
     ]
 
 
-def test_a_sweep_survives_a_failed_trial_and_scores_only_its_winner(vision, colours):
+def test_a_sweep_survives_a_failed_trial_and_scores_only_its_winner(vision, colours, tmp_path):
     words = ("--plugin", "tiny", "--data", colours, "--search", "lr=0.0001,0.03", "--search", "model.fault=raise,none")
     sweep = vision.json("submit", "sweep", *words)
     trials = [vision.client.run(child) for child in sweep["children"]]
@@ -72,12 +72,36 @@ def test_a_sweep_survives_a_failed_trial_and_scores_only_its_winner(vision, colo
     assert sweep["metrics"]["test_loss"] == vision.json("submit", "eval", sweep["id"])["metrics"]["test_loss"]
     assert vision.json("predict", "latest", colours) == vision.json("predict", trials[3].id, colours)
     assert "Best by lr" in vision("runs", "show", sweep["id"])
+    assert vision.client.plot([sweep["id"]], tmp_path / "winner.svg").exists()
     assert b"Score against each setting" in vision.client.report(sweep["id"])
     again = vision.json(
         *shlex.split(repeating_command(vision.client.run(sweep["id"])))[1:], "--queue", "nobody", "--detach"
     )
     assert vision.json("runs", "cancel", again["id"])["config"] == sweep["config"]
     assert vision.json("runs", "delete", sweep["id"], "--yes") == [*sweep["children"], sweep["id"]]
+
+
+def test_a_sweep_gives_up_on_one_error_even_with_trials_under_way(vision):
+    words = ("--plugin", "tiny", "--exclude-class", "typo", "--search", "seed=1..30", "--parallel", 2, "--priority", 1)
+    assert "No trial succeeded" in vision.refuses("submit", "sweep", *words)
+    assert len(vision.client.run("latest").children) <= 8
+
+
+def test_a_searched_augmentation_beats_a_saved_config_or_is_refused(vision, trained, tmp_path):
+    (config := tmp_path / "again.toml").write_text(vision("runs", "show", trained["id"], "--config"))
+    sweep = vision.json("submit", "sweep", "--config", config, "--epochs", 1, "--search", "augment=none,photo")
+    assert [vision.client.run(child).config["hflip"] for child in sweep["children"]] == [False, True]
+    config.write_text(config.read_text() + '[search]\naugment = ["none", "photo"]\n')
+    assert "augment would have no effect" in vision.refuses("submit", "sweep", "--config", config)
+
+
+def test_a_cross_validated_run_is_ranked_among_the_others_and_eval_asks_for_data(vision, colours):
+    words = ("--data", colours, "--tag", "ranked", "--split", "80/20")
+    folded, poor = vision.train(*words, "--folds", 2, "--epochs", 8), vision.train(*words, "--lr", 1e-6)
+    for order in ([], ["--reverse"]):
+        listed = [run["id"] for run in vision.json("runs", "list", "--tag", "ranked", "--sort", "val_loss", *order)]
+        assert listed == [folded["id"], poor["id"]][:: -1 if order else 1]
+    assert "Add --data" in vision.refuses("submit", "eval", folded["id"])
 
 
 def test_weak_trials_are_stopped_early_unless_that_is_turned_off(vision, colours):
@@ -149,6 +173,8 @@ def test_cancelling_a_parent_cancels_its_children_and_resume_brings_them_back(vi
         (["--search", "split=80/20,70/30"], "cannot be searched"),
         (["--search", "gamma=0.1,0.5"], "no effect in any trial"),
         (["--search", "lr=0.1..1", "--method", "grid"], "A grid needs lists"),
+        (["--set", 'search=["lr=0.1..1"]'], "valid dictionary"),
+        (["--search", "lr=0.1,1", "--time-limit", 8], "with a unit"),
         (["--search", "lr=0.1,1", "--lr", 0.5], "both given and searched"),
     ],
 )

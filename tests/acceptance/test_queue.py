@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import psycopg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
@@ -19,6 +20,7 @@ from vision_cli.jobs import broker, leases
 from vision_cli.jobs.slots import Slot, make_slots
 from vision_cli.jobs.submit import insert_run
 from vision_cli.store import tables
+from vision_cli.store.database import DatabaseDown
 
 CPU = Slot(["cpu"], ["default"], 1, "cpu")
 OFFERED = {"model": ["tiny"], "dataset": ["folder"]}
@@ -258,3 +260,25 @@ def test_a_long_lived_client_outlives_its_home_being_made_again(fresh):
         with closing(sqlite3.connect(fresh.home / "broker.db")) as connection:
             assert connection.execute("SELECT count(*) FROM kombu_message").fetchone() == (1,)
         shutil.rmtree(fresh.home)
+
+
+def test_another_project_s_celery_settings_are_ignored_and_left_alone(shells, colours, caplog):
+    theirs = {"CELERY_CONFIG_MODULE": "theirs.settings", "CELERY_BROKER_URL": "theirs://", "CELERY_LOADER": "a:b"}
+    shell = shells(VISION_SWEEP_SECONDS="3600", **theirs)
+    with shell.active():
+        assert shell.client.wait(shell.client.submit_train(plugin="tiny", data=colours).id, 60).status == "succeeded"
+        assert theirs.items() <= os.environ.items()
+    assert not caplog.records
+    assert "Warning" not in (shell.home / "worker.log").read_text()
+
+
+def test_a_database_role_that_may_not_write_is_told_so(shells, cluster_urls):
+    url = cluster_urls["VISION_DATABASE_URL"]
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute(f"CREATE ROLE guest LOGIN PASSWORD '{PASSWORD}'; REVOKE ALL ON SCHEMA public FROM PUBLIC")
+        connection.execute("GRANT USAGE ON SCHEMA public TO guest")
+    guest = shells(**cluster_urls | {"VISION_DATABASE_URL": url.replace("//vision:", "//guest:")})
+    assert "GRANT" in guest.refuses("db", "upgrade")
+    standby = shells(**cluster_urls | {"VISION_DATABASE_URL": f"{url}?options=-cdefault_transaction_read_only%3Don"})
+    with pytest.raises(DatabaseDown, match="read-only"):
+        standby.client.upgrade()

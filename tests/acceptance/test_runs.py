@@ -79,7 +79,7 @@ def test_delete_asks_spares_an_aliased_run_removes_files_and_never_frees_an_id(v
     vision("runs", "alias", run["id"], "prod")
     assert vision.json("runs", "show", "prod")["id"] == run["id"]
     assert "cannot be an alias" in vision.refuses("runs", "alias", run["id"], "12")
-    assert "has the alias 'prod'" in vision.refuses("runs", "delete", run["id"], "--yes")
+    assert f"runs alias {run['id']} prod --remove" in vision.refuses("runs", "delete", run["id"], "--yes")
     vision("runs", "alias", run["id"], "prod", "--remove")
     assert "Nothing was deleted" in vision.refuses("runs", "delete", run["id"])
     assert Path(run["checkpoint"]).exists()
@@ -94,6 +94,8 @@ def test_prune_frees_files_and_keeps_metrics_and_aliased_models(fresh, colours):
     fresh("runs", "alias", kept["id"], "keep")
     fresh("workers", "stop", "--drain")
     assert fresh.json("runs", "prune", "--older-than", "1d") == []
+    assert "minutes or months" in fresh.refuses("runs", "prune", "--older-than", "0m")
+    assert "with a unit" in fresh.refuses("runs", "prune", "--older-than", "0")
     would = fresh.json("runs", "prune", "--older-than", "0s", "--dry-run")
     assert Path(old["checkpoint"]).exists()
     assert fresh.json("runs", "prune", "--older-than", "0s") == would

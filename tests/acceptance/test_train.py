@@ -43,7 +43,7 @@ def test_a_run_records_what_it_did(vision, trained):
     history = vision.json("runs", "show", trained["id"])["history"]
     assert [epoch["epoch"] for epoch in history] == [1, 2, 3, 4, 5, 6]
     assert history[trained["best_epoch"] - 1]["val_loss"] == trained["metrics"]["val_loss"]
-    assert len(vision.client.store.step_losses(trained["id"])) == 36
+    assert len(vision.json("runs", "show", trained["id"])["step_losses"]) == 36
     assert "def tiny(" in vision("runs", "show", trained["id"], "--source")
     folder = Path(trained["checkpoint"]).parent
     until(

@@ -10,8 +10,10 @@ import httpx
 import pytest
 
 from support.images import colour_folder
-from support.services import PASSWORD, free_port
+from support.services import PASSWORD, free_port, works
 from support.shell import ROOT, need, until
+from vision_cli.jobs import broker
+from vision_cli.settings import load_settings
 
 pytestmark = pytest.mark.slow
 
@@ -128,3 +130,20 @@ def test_the_compose_file_s_own_commands_make_a_working_cluster(shells, postgres
         in httpx.get(f"http://127.0.0.1:{ui_port}/?token=third-secret", follow_redirects=True, trust_env=False).text
     )
     assert (tmp_path / "appendonlydir").exists()
+
+
+def test_a_redis_certificate_is_verified(shells, cluster_urls, tmp_path):
+    port, key, certificate = free_port(), tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    words = f"--port 0 --bind 127.0.0.1 --set-proc-title no --tls-port {port} --tls-auth-clients no".split()
+    files = ("--tls-cert-file", certificate, "--tls-key-file", key)
+    shells().start(*words, *files, program=need(shutil.which("redis-server"), "Redis"), cwd=tmp_path)
+
+    def wake(options):
+        with shells(**cluster_urls | {"VISION_BROKER_URL": f"rediss://127.0.0.1:{port}/0{options}"}).active():
+            broker.wake(load_settings(), ["default"])
+
+    works(lambda: wake(f"?ssl_ca_certs={certificate}"))
+    with pytest.raises(broker.BrokerDown, match="certificate verify failed"):
+        wake("")

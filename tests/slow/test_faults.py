@@ -13,7 +13,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
-from support.shell import alive, install, need, until
+from support.shell import COMMAND, alive, install, need, until
 from vision_cli.jobs import broker
 
 pytestmark = pytest.mark.slow
@@ -339,3 +339,33 @@ def test_a_worker_cut_off_from_the_artifacts_leaves_the_queue_alone(cluster, col
     until(lambda: "cut off from the artifacts" in cluster.client.run(run).waiting_for)
     (tmp_path / "unmounted").rename(tmp_path / "artifacts")
     assert cluster.json("runs", "watch", run)["attempt"] == 1
+
+
+def test_a_worker_under_nohup_outlives_a_hang_up(fresh, colours):
+    worker = fresh.start(COMMAND, "worker", program="nohup")
+    until(fresh.client.workers)
+    fresh.train("--data", colours)
+    worker.send_signal(signal.SIGHUP)
+    assert fresh.train("--data", colours)["worker"].split("-")[-2] == str(worker.pid)
+    assert worker.poll() is None
+
+
+def test_an_s3_outage_in_mid_run_costs_no_attempt(shells, cluster_urls, s3, colours, tmp_path, unbroken):
+    stored = {"VISION_ARTIFACTS_URL": "s3://bucket/outage", "VISION_MAX_ATTEMPTS": "1", "AWS_MAX_ATTEMPTS": "1"}
+    scene = Scene(shells(**cluster_urls | s3.variables | stored), colours, tmp_path)
+    scene.shell("db", "upgrade")
+    scene.begin()
+    with s3.unplugged():
+        until(lambda: scene.shell.client.workers()[0].problem)
+        assert scene.run.status == "queued"
+    (tmp_path / "slow").unlink()
+    assert scene.shell.client.wait(scene.id, timeout=120).metrics == unbroken[1]
+    assert "Resuming at step" in scene.shell.client.logs(scene.id)
+
+
+def test_data_on_an_s3_that_never_answers_fails_the_run_in_the_end(shells, s3):
+    shell = shells(**s3.variables, AWS_MAX_ATTEMPTS="1", VISION_MAX_ATTEMPTS="2")
+    with s3.unplugged():
+        said = shell.refuses("submit", "train", "--plugin", "tiny", "--data", "s3://bucket/photos")
+    assert "Cannot list s3://bucket/photos" in said
+    assert "Gave up after attempt 2" in said

@@ -7,7 +7,7 @@ from safetensors.torch import load
 from vision_cli.data.cache import Cache
 from vision_cli.data.catalog import scan
 from vision_cli.data.dataset import split_catalog
-from vision_cli.data.parallel import silent
+from vision_cli.data.progress import silent
 from vision_cli.engine.events import Listener, Stopped
 from vision_cli.engine.plan import make_plan
 from vision_cli.engine.train import train

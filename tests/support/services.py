@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import select
 import shutil
 import signal
 import socket
+import socketserver
 import subprocess
 import tempfile
+import threading
 import uuid
 from glob import glob
 from pathlib import Path
@@ -111,12 +114,32 @@ class Redis(Server):
         redis.from_url(self.url).flushall()
 
 
+class Cable(socketserver.ThreadingTCPServer):
+    """Passes bytes to a port on loopback, and drops every connection while it is not plugged in."""
+
+    daemon_threads = plugged = True
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), None)
+        self.target = ("127.0.0.1", port)
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def finish_request(self, client, _address):
+        with contextlib.suppress(OSError), socket.create_connection(self.target) as server:
+            while self.plugged:
+                for source in select.select([client, server], [], [], 0.1)[0]:
+                    if not (data := source.recv(2**16)):
+                        return
+                    (server if source is client else client).sendall(data)
+
+
 class S3(Server):
     def __init__(self):
         need(shutil.which("weed"), "SeaweedFS (weed) as an S3 server")
         super().__init__()
+        self.cable = Cable(self.port)
         self.variables = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.cable.server_address[1]}",
             "AWS_ACCESS_KEY_ID": "tester",
             "AWS_SECRET_ACCESS_KEY": PASSWORD,
             "AWS_DEFAULT_REGION": "us-east-1",
@@ -134,6 +157,14 @@ class S3(Server):
         ports += [f"-s3.port={self.port}", f"-s3.port.grpc={free_port()}"]
         place = ["-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.volumeSizeLimitMB=64", "-volume.max=100"]
         return ["weed", "server", "-s3", "-s3.config=s3.json", "-master.telemetry=false", *place, *ports]
+
+    @contextlib.contextmanager
+    def unplugged(self):
+        self.cable.plugged = False
+        try:
+            yield
+        finally:
+            self.cable.plugged = True
 
     def files(self):
         import s3fs

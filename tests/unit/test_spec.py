@@ -17,7 +17,7 @@ from vision_cli.spec import TrainSpec, overlay, read_config, validate
         ({"split": "100/0/0"}, "add up to 100"),
         ({"optimizer": "adamm"}, "'muon', 'adamw', 'adam' or 'sgd'"),
         ({"freeze": True, "epochs": 3}, "epochs has no effect with freeze"),
-        ({"schedule": "cosine", "gamma": 0.5}, "gamma has no effect with the cosine schedule"),
+        ({"schedule": "cosine", "gamma": 0.5}, "gamma has no effect without its schedule"),
         ({"mean": [0.5]}, "set together"),
         ({"folds": 3, "early_stop": 2}, "early_stop cannot go with folds"),
         ({"folds": 3, "schedule": "plateau"}, "plateau cannot go with folds"),

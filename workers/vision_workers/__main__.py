@@ -7,6 +7,7 @@ import os
 import sys
 
 from vision_cli.errors import VisionError, redact
+from vision_cli.jobs import broker
 from vision_cli.jobs.leases import FOREGROUND
 from vision_cli.jobs.slots import Slot
 from vision_cli.settings import load_settings
@@ -28,6 +29,7 @@ def main() -> int:
     handler.setFormatter(_Redacting("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("vision").setLevel(logging.WARNING if attached else logging.INFO)
+    broker.hide_other_projects_settings()  # Now, so that every job sees one environment.
     try:
         worker = Worker(load_settings(), arguments.slot, arguments.slot_lock, attached)
         worker.serve_one() if attached else worker.serve()

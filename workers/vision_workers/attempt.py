@@ -2,12 +2,10 @@
 
 import platform
 import socket
-import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from sqlalchemy import Row
@@ -15,22 +13,13 @@ from sqlalchemy import Row
 from vision_cli.inference.devices import describe_device
 from vision_cli.jobs import broker
 from vision_cli.settings import Settings
-from vision_cli.store.database import DatabaseDown
+from vision_cli.store.database import patiently
 from vision_cli.store.queries import Filter, Store
 from vision_cli.store.records import Run
 from vision_workers.ranks import Ranks
 from vision_workers.recorder import Recorder
 
-Result = TypeVar("Result")
 _LIBRARIES = ("vision-cli-framework", "torch", "torchvision", "timm", "numpy", "pillow")
-
-
-def patiently(read: Callable[[], Result]) -> Result:
-    """An outage of the database is no reason to fail a run."""
-    while True:
-        with suppress(DatabaseDown):
-            return read()
-        time.sleep(0.5)
 
 
 @dataclass(frozen=True)
@@ -48,7 +37,7 @@ class Attempt:
         return self.recorder.store
 
     def row(self, run_id: int) -> Row[Any]:
-        return self.store.database.persist(lambda connection: self.store.row(connection, run_id))
+        return patiently(lambda: self.store.read_row(run_id))
 
     def children(self) -> list[Run]:
         """Oldest first."""

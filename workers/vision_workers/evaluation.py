@@ -8,7 +8,8 @@ from vision_cli.engine.evaluate import evaluate, select_images
 from vision_cli.engine.events import Outcome
 from vision_cli.jobs.references import stored_model
 from vision_cli.spec import EvalSpec, data_spec_of, validate
-from vision_workers.attempt import Attempt, patiently
+from vision_cli.store.database import patiently
+from vision_workers.attempt import Attempt
 
 
 def run_evaluation(attempt: Attempt) -> None:
@@ -19,13 +20,10 @@ def run_evaluation(attempt: Attempt) -> None:
 def score_model(attempt: Attempt, spec: EvalSpec, *, describe: bool) -> Outcome:
     recorder = attempt.recorder
     model, trained_by = patiently(lambda: stored_model(attempt.store, spec.model))
-    pinned, own_data = [], None
-    if trained_by:
-        own_data = data_spec_of(trained_by.config)
-        pinned = manifest.loads(attempt.store.artifacts.read(attempt.row(trained_by.id).manifest))
-    dataset, pixels = select_images(spec, model, pinned, own_data, Cache(attempt.settings), recorder.progress)
+    pinned = manifest.loads(attempt.store.artifacts.read(attempt.row(trained_by.id).manifest)) if trained_by else []
+    source = spec if spec.data or spec.dataset or trained_by is None else data_spec_of(trained_by.config)
+    dataset, pixels = select_images(spec, model, pinned, source, Cache(attempt.settings), recorder.progress)
     if describe:
-        source = spec if spec.data or spec.dataset or own_data is None else own_data
         config = spec.given() | ({"data": source.data} if source.data else {})
         config |= {"dataset": dataset.catalog.plugin.name, "dataset_options": dataset.catalog.options}
         recorder.describe(dataset, config, manifest.dumps(dataset), provenance=attempt.provenance())

@@ -9,6 +9,7 @@ from vision_cli.errors import VisionError
 
 # A job's exit code once it has checkpointed because it was asked to stop.
 INTERRUPTED = 75
+CUT_OFF = 76  # It could not reach its data or the artifacts.
 _MEMORY_PHRASES = (
     "out of memory",
     "can't allocate memory",

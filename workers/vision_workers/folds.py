@@ -12,7 +12,7 @@ from vision_cli.engine.plan import Plan
 from vision_cli.engine.train import Family, frozen_features
 from vision_cli.errors import VisionError
 from vision_cli.jobs import families
-from vision_cli.jobs.lifecycle import FEATURES, LOGITS
+from vision_cli.jobs.cleanup import FEATURES, LOGITS
 from vision_cli.store.records import Status
 from vision_workers.attempt import Attempt
 
@@ -33,9 +33,7 @@ def still_waiting(attempt: Attempt) -> bool:
     children = attempt.children()
     for child in children:
         if child.finished and child.status != Status.SUCCEEDED:
-            raise VisionError(
-                f"Its {child.name} (run {child.id}) {child.status}{f': {child.error}' if child.error else '.'}"
-            )
+            raise VisionError(f"Its {child.name} (run {child.id}) {child.ending}")
     ended = sum(child.finished for child in children)
     if ended < len(children):
         attempt.recorder.write(lambda connection: families.wait(connection, attempt.run, [], ended, len(children)))

@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 
+from vision_cli.data.outages import StorageDown
 from vision_cli.engine.events import Stopped
 from vision_cli.inference.devices import choose_device, keep_freed_memory
 from vision_cli.jobs.leases import LeaseLost
 from vision_cli.settings import load_settings
-from vision_cli.store.artifacts import Artifacts, StorageDown
-from vision_cli.store.database import Database
+from vision_cli.store.artifacts import Artifacts
+from vision_cli.store.database import Database, patiently
 from vision_cli.store.queries import Store
 from vision_workers.attempt import Attempt
 from vision_workers.evaluation import run_evaluation
-from vision_workers.failures import INTERRUPTED, explain
+from vision_workers.failures import CUT_OFF, INTERRUPTED, explain
 from vision_workers.ranks import Ranks
 from vision_workers.recorder import Pruned, Recorder
 from vision_workers.sweeps import run_sweep_step
@@ -36,7 +37,7 @@ def run_job(order: dict[str, Any]) -> int:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     keep_freed_memory()
     store = Store(Database(settings), Artifacts(settings))
-    run = store.database.persist(lambda connection: store.row(connection, order["run"]))
+    run = patiently(lambda: store.read_row(order["run"]))
     if order["folder"]:
         with suppress(OSError):
             os.chdir(order["folder"])
@@ -55,8 +56,8 @@ def run_job(order: dict[str, Any]) -> int:
         except Stopped:
             return INTERRUPTED
         except StorageDown as error:
-            recorder.note(f"{error} The run will go on when the storage is back.")
-            return INTERRUPTED
+            recorder.note(str(error))
+            return CUT_OFF
         except (Exception, SystemExit) as error:
             if ranks.one_crashed():
                 return 1

@@ -16,7 +16,7 @@ import torch
 from torch import distributed
 
 from vision_cli.data.cache import Cache
-from vision_cli.data.parallel import silent
+from vision_cli.data.progress import silent
 from vision_cli.engine.events import Listener
 from vision_cli.engine.plan import make_plan
 from vision_cli.engine.team import ALONE, Team

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, Row, Table, delete, insert, select
@@ -13,11 +14,11 @@ from vision_cli.data.dataset import Dataset
 from vision_cli.engine.events import Checkpoint, Listener, Outcome, Stopped
 from vision_cli.errors import VisionError, plural, redact
 from vision_cli.jobs import leases
+from vision_cli.jobs.cleanup import RESUME_KINDS, folder_of
 from vision_cli.jobs.families import why_prune
 from vision_cli.jobs.leases import Lease, LeaseLost
-from vision_cli.jobs.lifecycle import RESUME_KINDS, folder_of
 from vision_cli.store import tables
-from vision_cli.store.database import upsert
+from vision_cli.store.database import patiently, upsert
 from vision_cli.store.queries import Store
 from vision_cli.store.records import Status
 from vision_cli.tasks.metrics import merit
@@ -147,20 +148,19 @@ class Recorder(Listener):
     def resume_state(self) -> bytes | None:
         """The newest saved state that is whole."""
         for kind in RESUME_KINDS:
-            row = self.store.database.persist(
-                lambda connection, kind=kind: connection.execute(  # type: ignore[misc]
-                    select(tables.checkpoints).filter_by(run_id=self.lease.run_id, kind=kind)
-                ).first()
-            )
+            row = patiently(partial(self.store.checkpoint, self.lease.run_id, kind))
             if row is None:
                 continue
             data = self.store.artifacts.read(row.path) if self.store.artifacts.exists(row.path) else b""
             if hashlib.sha256(data).hexdigest() == row.sha256:
                 return data
             self.note(f"The checkpoint {row.path} is damaged or missing. Going back to an earlier point.")
-            self.write(lambda c, kind=kind: self._clear(c, tables.checkpoints, tables.checkpoints.c.kind == kind))  # type: ignore[misc]
+            self.write(partial(self._forget_checkpoint, kind))
         self.resumed(0, -1)
         return None
+
+    def _forget_checkpoint(self, kind: str, connection: Connection) -> None:
+        self._clear(connection, tables.checkpoints, tables.checkpoints.c.kind == kind)
 
     def describe(self, dataset: Dataset, config: dict[str, Any], manifest: bytes | None, **values: Any) -> None:
         """Pin what the run is about, and say what was understood of its data."""

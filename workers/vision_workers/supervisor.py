@@ -11,14 +11,14 @@ from typing import Any
 from sqlalchemy import Connection, Row, select, update
 
 from vision_cli.errors import VisionError
-from vision_cli.jobs import leases, lifecycle
+from vision_cli.jobs import cleanup, leases
 from vision_cli.jobs.leases import Lease, LeaseLost
 from vision_cli.settings import Settings
-from vision_cli.store.database import DatabaseDown
+from vision_cli.store.database import DatabaseDown, patiently
 from vision_cli.store.queries import Store
 from vision_cli.store.records import Status
 from vision_cli.store.tables import runs
-from vision_workers.failures import INTERRUPTED, memory_advice
+from vision_workers.failures import CUT_OFF, INTERRUPTED, memory_advice
 from vision_workers.launcher import Job, Launcher
 
 log = logging.getLogger("vision")
@@ -45,12 +45,14 @@ class Supervisor:
             finally:
                 self._unsaved += job.finish()
         out_of_memory = code == -signal.SIGKILL and _memory_kills() > memory_kills
+        # Workers claim nothing while the artifacts are down. Any other fault would repeat at once, so it counts.
+        outage = code == CUT_OFF and not patiently(self._store.reachable)
         status = self._store.database.persist(
-            lambda connection: self._account(connection, lease, code, out_of_memory), self._stopping.is_set
+            lambda connection: self._account(connection, lease, code, out_of_memory, outage), self._stopping.is_set
         )
         if status in (Status.SUCCEEDED, Status.PRUNED):
             try:
-                lifecycle.tidy(self._store, run.id)
+                cleanup.tidy(self._store, run.id)
             except VisionError as error:
                 log.warning("Run %d keeps some spare files: %s", run.id, error)
         return status
@@ -95,7 +97,7 @@ class Supervisor:
             cut = "\nThe log is full, and later output is dropped." if self._logged >= _MOST_LOG_CHARACTERS else ""
             leases.log(connection, lease.run_id, self._unsaved[:_MOST_LOG_CHARACTERS].rstrip() + cut)
 
-    def _account(self, connection: Connection, lease: Lease, code: int, out_of_memory: bool) -> str:
+    def _account(self, connection: Connection, lease: Lease, code: int, out_of_memory: bool, outage: bool) -> str:
         """A job records its own success or failure. Any other end is dealt with here."""
         ours = (runs.c.id == lease.run_id) & (runs.c.attempt == lease.attempt)
         # Clearing the lease tells `runs logs -f` that the last of the output is in.
@@ -110,6 +112,8 @@ class Supervisor:
                 leases.give_back(connection, lease, why, self._settings, strike=True)
             elif code == INTERRUPTED or self._stopping.is_set() or self._asked_to_stop:
                 leases.give_back(connection, lease, "it was asked to stop", self._settings, strike=False)
+            elif code == CUT_OFF:
+                leases.give_back(connection, lease, "the storage could not be used", self._settings, strike=not outage)
             elif out_of_memory:
                 leases.end(connection, lease.run_id, Status.FAILED, memory_advice(row.config))
             else:

@@ -12,8 +12,9 @@ from vision_cli.jobs.workers import live_workers
 from vision_cli.reports.leaderboard import Leaderboard, leaderboard
 from vision_cli.spec import EvalSpec, divide_sweep
 from vision_cli.store import tables
+from vision_cli.store.database import patiently
 from vision_cli.store.records import Run, Status
-from vision_workers.attempt import Attempt, patiently
+from vision_workers.attempt import Attempt
 from vision_workers.evaluation import score_model
 
 _HOPELESS_FAILURES = 5
@@ -24,9 +25,8 @@ def run_sweep_step(attempt: Attempt) -> None:
     options, base = divide_sweep(run.request)
     board = leaderboard(patiently(lambda: attempt.store.run(run.id)), trials)
     state: dict[str, Any] = {"points": [], "reported": []} | (run.results or {})
-    news = [
-        entry for entry in board.entries if entry.run not in state["reported"] and _by_id(trials, entry.run).finished
-    ]
+    unreported = {trial.id for trial in trials if trial.finished} - set(state["reported"])
+    news = [entry for entry in board.entries if entry.run in unreported]
     sign = -1 if board.metric.endswith("loss") else 1
     scores = {entry.run: entry.score and sign * entry.score for entry in board.entries}
     tried = [Tried(point, scores[trial.id]) for point, trial in zip(state["points"], trials, strict=True)]
@@ -35,7 +35,8 @@ def run_sweep_step(attempt: Attempt) -> None:
     live = patiently(lambda: live_workers(attempt.store.database, attempt.settings))
     at_once = options.parallel or max(1, sum(run.queue in worker.slot.queues for worker in live))
     # One error in every trial, such as unreadable data, is not worth repeating to the end.
-    hopeless = len(trials) >= _HOPELESS_FAILURES and len({trial.error for trial in trials}) == 1 and trials[0].error
+    errors = [trial.error for trial in trials if trial.finished]
+    hopeless = len(errors) >= _HOPELESS_FAILURES and len(set(errors)) == 1 and errors[0]
     wanted = 0 if hopeless or (trials and families.out_of_time(run, options)) else options.trials or 0
     new: list[families.Child] = []
     while active + len(new) < at_once and len(tried) < wanted and (point := next_point(options, base, tried)):
@@ -65,10 +66,6 @@ def run_sweep_step(attempt: Attempt) -> None:
         attempt.wake(len(new) - 1)
     else:
         _crown(attempt, board, trials)
-
-
-def _by_id(trials: list[Run], run_id: int) -> Run:
-    return next(trial for trial in trials if trial.id == run_id)
 
 
 def _crown(attempt: Attempt, board: Leaderboard, trials: list[Run]) -> None:

@@ -11,10 +11,10 @@ from vision_cli.inference.devices import describe_device
 from vision_cli.jobs.references import stored_model
 from vision_cli.registry import discovery
 from vision_cli.spec import TrainSpec, validate
-from vision_cli.store.database import upsert
+from vision_cli.store.database import patiently, upsert
 from vision_cli.store.tables import sources
 from vision_workers import folds
-from vision_workers.attempt import Attempt, patiently
+from vision_workers.attempt import Attempt
 
 
 def run_training(attempt: Attempt) -> None:

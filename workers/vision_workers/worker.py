@@ -13,7 +13,6 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from celery.signals import worker_ready, worker_shutting_down
 from sqlalchemy import delete, select
 
 from vision_cli.errors import VisionError
@@ -51,18 +50,11 @@ class Worker:
         self._supervisor = Supervisor(self.store, settings, self._launcher, self._stopping)
         self._idle_since = time.monotonic()
         self._problem: str | None = None
-        self._stop_on(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+        self._stop_on(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
         self._life = try_lock(settings, life_lock(self.name))
         self._announce()
 
     def serve(self) -> None:
-        app = broker.make_app(self.settings)
-
-        def wake() -> None:
-            self.work("a Celery message")
-
-        app.task(name=broker.WAKE)(wake)
-        worker_shutting_down.connect(lambda **_: self._stopping.set(), weak=False)
         try:
             broker.wake(self.settings, self.slot.queues, times=0)
         except broker.BrokerDown as error:
@@ -77,19 +69,7 @@ class Worker:
         keeper = threading.Thread(target=self._keep_house)
         keeper.start()
         try:
-            celery = app.Worker(
-                hostname=f"vision@{self.name}",
-                queues=[broker.queue_name(queue) for queue in self.slot.queues],
-                pool_cls="threads",
-                concurrency=1,
-                quiet=True,
-                without_mingle=True,
-                without_gossip=True,
-                without_heartbeat=True,
-            )
-            # Celery would restart the process on SIGHUP and drop the run on SIGQUIT.
-            worker_ready.connect(lambda **_: self._stop_on(signal.SIGHUP, signal.SIGQUIT), weak=False)
-            celery.start()
+            broker.listen(self.settings, self.name, self.slot.queues, lambda: self.work("a Celery message"))
         except Exception:
             log.exception("Celery stopped. This worker goes on by sweeping the queue.")
         keeper.join()
@@ -145,13 +125,8 @@ class Worker:
         disks = (shutil.disk_usage(self.settings.home).free, self.store.artifacts.free_bytes())
         low = any(free is not None and free < self.settings.min_free_gb * 1e9 for free in disks)
         problem = f"low on disk (under {self.settings.min_free_gb:g} GB free)" if low else None
-        if claiming and not problem and not self.settings.embedded:
-            try:
-                self.store.checked()
-            except DatabaseDown:
-                raise
-            except VisionError:
-                problem = "cut off from the artifacts"
+        if claiming and not problem and not self.settings.embedded and not self.store.reachable():
+            problem = "cut off from the artifacts"
         if problem != self._problem:
             self._problem = problem
             log.warning("%s", f"Not claiming runs: {problem}" if problem else "Claiming runs again")

@@ -18,7 +18,7 @@ from vision_cli.data import decode
 from vision_cli.data.cache import Cache
 from vision_cli.data.catalog import refuse_unreadable, scan
 from vision_cli.data.dataset import split_catalog
-from vision_cli.data.parallel import silent
+from vision_cli.data.progress import silent
 from vision_cli.engine.head import find_head
 from vision_cli.errors import VisionError, plural, some
 from vision_cli.inference import weights

@@ -124,6 +124,6 @@ def show(as_json: AsJson = False) -> None:
 
 @cache.command()
 def clear(as_json: AsJson = False) -> None:
-    """Remove everything in the cache that no job is using."""
+    """Remove the decoded images and unpacked archives that no job is using."""
     freed = client().clear_cache()
     print_json({"bytes": freed}) if as_json else say(f"Freed {size(freed)}.")

@@ -111,6 +111,4 @@ def apply_set(options: dict[str, Any], items: Sequence[str] | None) -> dict[str,
 
 
 def age(text: str | None) -> timedelta | None:
-    if text is not None and not text[-1:].isalpha():  # A bare 30 could mean days, and prune deletes.
-        raise VisionError(f"'{text}' needs a unit. Write it as 90s, 30m, 12h, 7d or 2w.")
     return None if text is None else length_of(text)

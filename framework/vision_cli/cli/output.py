@@ -16,7 +16,7 @@ from vision_cli.errors import VisionError
 
 if TYPE_CHECKING:
     from vision_cli.client import Client
-    from vision_cli.data.parallel import Progress
+    from vision_cli.data.progress import Progress
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
@@ -63,9 +63,10 @@ def size(count: float) -> str:
     return decimal(int(count))
 
 
-def one_format(as_json: bool, as_csv: bool) -> None:
-    if as_json and as_csv:
-        raise VisionError("Choose one of --json and --csv.")
+def one_of(**flags: bool) -> None:
+    chosen = [f"--{name.replace('_', '-')}" for name, on in flags.items() if on]
+    if len(chosen) > 1:
+        raise VisionError(f"Choose one of {' and '.join(chosen)}.")
 
 
 def print_json(value: Any) -> None:

@@ -14,7 +14,7 @@ from vision_cli.cli.output import (
     AsCsv,
     AsJson,
     client,
-    one_format,
+    one_of,
     print_csv,
     print_json_list,
     print_table,
@@ -33,14 +33,14 @@ Device = Annotated[str, typer.Option(help="One of: auto, cpu, cuda, mps.")]
 _TABLE_ROWS = 1000
 
 
-def load_predictor(model: str, device: str) -> "Predictor":
+def load_predictor(model_file: Path, device: str) -> "Predictor":
     # Idle OpenMP threads would spin on the cores that are decoding the next images. Read as torch loads.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    predictor = client().predictor(model, device)
-    from vision_cli.inference.devices import keep_freed_memory  # After the model is known to exist: torch is slow.
+    from vision_cli.inference.devices import keep_freed_memory
+    from vision_cli.inference.predictor import Predictor
 
     keep_freed_memory()
-    return predictor
+    return Predictor(model_file, device)
 
 
 @app.command()
@@ -58,11 +58,17 @@ def predict(
     as_csv: AsCsv = False,
 ) -> None:
     """Label images on this machine. A bad file gets an error row, and the rest go on."""
-    one_format(as_json, as_csv)
+    one_of(json=as_json, csv=as_csv)
     outputs = [folder for folder in (sort_into, explain) if folder]
     if clash := {Path(path).resolve() for path in paths} & {folder.resolve() for folder in outputs}:
         raise VisionError(f"{clash.pop()} is both read and written. Write to a folder of its own; it may be inside.")
-    predictor = load_predictor(model, device)
+    from vision_cli.data.inputs import Inputs
+    from vision_cli.inference.model_file import read_info
+
+    model_file = client().model_file(model)
+    inputs = Inputs(paths, read_info(model_file).preprocessing.rule, [folder for folder in outputs if folder.exists()])
+    with inputs.decoding_ahead():  # Importing torch keeps only one core busy.
+        predictor = load_predictor(model_file, device)
     from vision_cli.inference.filing import Explainer, Sorter
 
     sorter, explainer = sort_into and Sorter(sort_into, predictor.classes), explain and Explainer(explain)
@@ -71,7 +77,7 @@ def predict(
     with progress_line(plain=sys.stdout.isatty() and (as_json or as_csv)) as progress:
 
         def results() -> Iterator[tuple["Prediction", dict[str, str]]]:
-            for prediction in predictor.stream(paths, top_k, min_confidence, progress=progress, ignore=outputs):
+            for prediction in predictor.stream(inputs, top_k, min_confidence, progress=progress):
                 files = {
                     "copy": sorter and sorter.copy(prediction),
                     "heat_map": explainer and explainer.draw(predictor, prediction),

@@ -12,7 +12,7 @@ from vision_cli.cli.output import (
     AsCsv,
     AsJson,
     client,
-    one_format,
+    one_of,
     print_csv,
     print_json,
     print_json_list,
@@ -20,7 +20,7 @@ from vision_cli.cli.output import (
     say,
     tell,
 )
-from vision_cli.cli.submit import one_mode, print_config
+from vision_cli.cli.submit import print_config
 from vision_cli.cli.summary import describe, follow
 from vision_cli.errors import VisionError, plural
 from vision_cli.reports.formats import data_name, duration, percent, shown_metric
@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Look at runs, compare them and manage them.", no_args_is_help=True)
 
-RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, an alias or 'latest'.")]
+RunArgument = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's id, an alias, or 'latest' for your newest training run.")
+]
 RunArguments = Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs' ids or aliases.")]
 _PAGE = 50
 
@@ -56,7 +58,7 @@ def list_runs(
     as_csv: AsCsv = False,
 ) -> None:
     """List runs, newest first."""
-    one_format(as_json, as_csv)
+    one_of(json=as_json, csv=as_csv)
     paged = limit is None and not as_json and not as_csv
     runs = client().runs(
         status=status or (),
@@ -96,8 +98,7 @@ def _table(runs: list["Run"], sort: str | None) -> None:
             plural(len(run.children), "trial" if run.kind == "sweep" else "fold") if run.children else None,
             run.waiting_for and f"waiting: {run.waiting_for}",
         ]
-        values = run.metrics | {"val_accuracy": run.metrics.get("cv_accuracy", run.metrics["val_accuracy"])}
-        scores = [shown_metric(name, values.get(name)) for name in metrics]
+        scores = [shown_metric(name, run.score(name)) for name in metrics]
         ago = duration((datetime.now(UTC) - run.created_at).total_seconds())
         return [
             run.id,
@@ -157,7 +158,7 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a run: its data, curves, scores and checkpoint."""
-    one_mode(config=config, source=source, skipped=skipped)
+    one_of(config=config, source=source, skipped=skipped)
     vision = client()
     found = vision.run(run)
     if config and found.kind == "eval":
@@ -171,7 +172,8 @@ def show(
         print_json(rows) if as_json else print_table(["Path", "Reason"], [list(row.values()) for row in rows])
     elif as_json:
         board = {"leaderboard": asdict(vision.leaderboard(found.id))} if found.children else {}
-        print_json(found.as_dict() | {"history": vision.history(found.id)} | board)
+        curves = {"history": vision.history(found.id), "step_losses": vision.step_losses(found.id)}
+        print_json(found.as_dict() | curves | board)
     else:
         describe(vision, found)
 
@@ -209,7 +211,7 @@ def predictions(
     as_csv: AsCsv = False,
 ) -> None:
     """List what a run's best checkpoint said about each held-out image."""
-    one_format(as_json, as_csv)
+    one_of(json=as_json, csv=as_csv)
     rows = client().predictions(run, on, wrong=wrong)
     names = ["split", "sample", "label", "predicted", "confidence"]
     if as_json:

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from vision_cli.cli.flags import apply_set, with_flags
-from vision_cli.cli.output import AsJson, client, command, print_json, progress_line, say, tell
+from vision_cli.cli.output import AsJson, client, command, one_of, print_json, progress_line, say, tell
 from vision_cli.cli.summary import follow
-from vision_cli.errors import VisionError
 from vision_cli.spec import EvalSpec, Placement, SweepOptions, TrainSpec
 
 if TYPE_CHECKING:
@@ -24,12 +23,6 @@ Foreground = Annotated[
 ]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of options. Flags beat it.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set any config key.")]
-
-
-def one_mode(**modes: bool) -> None:
-    chosen = [f"--{name.replace('_', '-')}" for name, on in modes.items() if on]
-    if len(chosen) > 1:
-        raise VisionError(f"Choose one of {' and '.join(chosen)}.")
 
 
 def queued(vision: "Client", run: "Run", detach: bool, as_json: bool, foreground: bool = False) -> None:
@@ -63,7 +56,7 @@ def train(
     **options: Any,
 ) -> None:
     """Train a model. Whatever you leave out is chosen to suit the model and the data."""
-    one_mode(detach=detach, foreground=foreground, dry_run=dry_run)
+    one_of(detach=detach, foreground=foreground, dry_run=dry_run)
     vision, options = client(), apply_set(options, assignments)
     if dry_run:
         with progress_line() as progress:
@@ -85,7 +78,7 @@ def sweep(
     **options: Any,
 ) -> None:
     """Search for the best options. Validation picks the winner, and only the winner sees the test set."""
-    one_mode(detach=detach, foreground=foreground)
+    one_of(detach=detach, foreground=foreground)
     vision, options = client(), apply_set(options, assignments)
     queued(vision, vision.submit_sweep(config, foreground=foreground, **options), detach, as_json, foreground)
 
@@ -100,6 +93,6 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Score a model on its run's own held-out images, or on other data."""
-    one_mode(detach=detach, foreground=foreground)
+    one_of(detach=detach, foreground=foreground)
     vision = client()
     queued(vision, vision.submit_eval(model, foreground=foreground, **options), detach, as_json, foreground)

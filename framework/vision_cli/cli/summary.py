@@ -32,7 +32,8 @@ def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = F
                 # A local worker needs a moment to appear, which is not worth a message.
                 expected = (client.settings.embedded and run.queue == "default") or foreground
                 if run.waiting_for not in (None, told) and not (expected and "paused" not in str(run.waiting_for)):
-                    tell(f"Waiting: {(told := run.waiting_for)}.")
+                    told, cure = run.waiting_for, f" To start one: {command('worker', '--queue', run.queue)}"
+                    tell(f"Waiting: {told}.{cure if 'on queue' in str(told) else ''}")
                 step = run.progress or {"phase": run.state, "done": 0, "total": 0}
                 progress("stalled" if run.stalled else step["phase"], step["done"], step["total"])
     except KeyboardInterrupt:
@@ -44,7 +45,7 @@ def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = F
     if as_json:
         print_json(run.as_dict())
     if run.status != "succeeded":
-        tell(f"Run {run.id} {run.status}{f': {run.error}' if run.error else '.'}")
+        tell(f"Run {run.id} {run.ending}")
         raise typer.Exit(1)
     if not as_json:
         say(f"\nRun {run.id} succeeded in {duration(run.seconds)}.")
@@ -76,7 +77,7 @@ def describe(client: "Client", run: "Run") -> None:
     for name in ("train_loss", "val_loss", "train_accuracy", "val_accuracy") if len(history) > 1 else ():
         if values := [epoch[name] for epoch in history if name in epoch]:
             ends = [f"{v:.3f}" if "loss" in name else percent(v) for v in (values[0], values[-1])]
-            _fields({name: f"{_sparkline(values)}  {ends[0]} to {ends[1]}"})
+            _fields({name.replace("_", " ").capitalize(): f"{_sparkline(values)}  {ends[0]} to {ends[1]}"})
     if run.skipped:
         named = some([f"{item['path']} ({item['reason']})" for item in run.skipped], 3)
         _fields({"Left out": f"{named}. All: {command('runs', 'show', run.id, '--skipped')}"})

@@ -10,8 +10,8 @@ from vision_cli.data.catalog import NO_SPLIT, Catalog, refuse_unreadable, scan
 from vision_cli.data.dataset import split_catalog
 from vision_cli.data.decode import DecodeRule
 from vision_cli.data.index import look_up
-from vision_cli.data.parallel import Progress
 from vision_cli.data.pixels import PixelStore, load_pixels
+from vision_cli.data.progress import Progress
 from vision_cli.data.similar import similar_pairs
 from vision_cli.errors import VisionError
 from vision_cli.spec import SPLITS, TrainSpec

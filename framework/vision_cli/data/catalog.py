@@ -17,7 +17,7 @@ from vision_cli.data import deep
 from vision_cli.data.cache import Cache
 from vision_cli.data.files import split_named
 from vision_cli.data.index import inspect_all
-from vision_cli.data.parallel import Progress
+from vision_cli.data.progress import Progress
 from vision_cli.data.sources import local_root
 from vision_cli.errors import VisionError, did_you_mean, plural, some
 from vision_cli.registry import discovery

@@ -166,7 +166,7 @@ def _warnings(catalog: Catalog, classes: list[str], targets: Codes, splits: Code
             "balanced accuracy, and consider --balance."
         )
     if conflicts := _count_mixed(catalog.digests, targets):
-        notes.append(f"{plural(conflicts, 'image')} appear under two labels. `data check` lists them.")
+        notes.append(f"Found {plural(conflicts, 'image')} under two labels. `vision-cli data check` names the files.")
     grouped = catalog.groups >= 0
     if straddling := _count_mixed(catalog.groups[grouped], splits[grouped]):
         notes.append(f"The given split divides {plural(straddling, 'group')}. --split keeps groups whole.")

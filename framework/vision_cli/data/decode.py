@@ -197,6 +197,7 @@ def _open(source: Source, max_pixels: int = MAX_PIXELS) -> Image.Image | NDArray
         raise Unreadable("not an image in a known format" if source else "an empty file") from None
     if image.width * image.height > max_pixels:
         raise Image.DecompressionBombError
+    image.decodermaxblock = 2**24  # The GIL is taken back after each block.
     if image.format == "JPEG" or not deep.is_deep(image):
         return image
     with _one_huge_image_at_a_time if image.width * image.height > _HUGE_PIXELS else nullcontext():

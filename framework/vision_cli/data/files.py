@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 from vision_cli.errors import VisionError
 from vision_cli.registry.contracts import Skipped
@@ -51,53 +52,53 @@ def split_named(name: str) -> SplitName | None:
     return found.pop() if len(found) == 1 else None
 
 
-def is_junk(name: str) -> bool:
-    return _JUNK.fullmatch(name) is not None
-
-
 def find_images(root: Path, ignore: Sequence[Path] = ()) -> ImageTree:
     """Walk a folder, following links but never a loop. Files with odd endings are judged by content."""
     if not root.is_dir():
         raise VisionError(f"{root} is not a folder. Expected a folder of images, an archive or a label table.")
     tree = ImageTree(root, {}, [])
-    # A folder to ignore is treated as one that is already being walked.
-    _walk(tree, (), frozenset((s.st_dev, s.st_ino) for s in map(os.stat, ignore)))
+    for parts, files in walk(root, ignore):
+        images = []
+        for file in files:
+            name = file.name
+            suffix = name.rpartition(".")[2].lower() if "." in name else ""
+            if suffix in IMAGE_SUFFIXES:
+                images.append(name)
+            elif suffix not in _SIDE_SUFFIXES and not _PAPERWORK.match(name):
+                from vision_cli.data.decode import looks_like_an_image
+
+                if looks_like_an_image(file.path):
+                    images.append(name)
+                else:
+                    reason = "not an image" if os.path.exists(file) else "a broken link"
+                    tree.skipped.append(Skipped("/".join((*parts, name)), reason))
+        if images:
+            tree.folders[parts] = images
     return tree
 
 
-def _walk(tree: ImageTree, parts: tuple[str, ...], above: frozenset[tuple[int, int]]) -> None:
-    path = tree.root.joinpath(*parts)
-    try:
-        status = path.stat()
-        identity = (status.st_dev, status.st_ino)
-        if identity in above:
-            return
-        with os.scandir(path) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
-    except OSError as error:
-        # Passing over it could lose a whole class.
-        raise VisionError(f"Cannot read the folder {path}: {error.strerror}.") from None
-    images = []
-    for entry in entries:
-        name = entry.name
-        if is_junk(name):
-            continue
-        suffix = name.rpartition(".")[2].lower() if "." in name else ""
-        if _is_folder(entry):
-            if not (entry.is_symlink() and path.resolve().is_relative_to(os.path.realpath(entry))):
-                _walk(tree, (*parts, name), above | {identity})
-        elif suffix in IMAGE_SUFFIXES:
-            images.append(name)
-        elif suffix not in _SIDE_SUFFIXES and not _PAPERWORK.match(name):
-            from vision_cli.data.decode import looks_like_an_image
-
-            if looks_like_an_image(entry.path):
-                images.append(name)
-            else:
-                reason = "not an image" if os.path.exists(entry) else "a broken link"
-                tree.skipped.append(Skipped("/".join((*parts, name)), reason))
-    if images:
-        tree.folders[parts] = images
+def walk(root: Path, ignore: Sequence[Path] = ()) -> Iterator[tuple[tuple[str, ...], list[os.DirEntry[str]]]]:
+    """Each folder's parts below the root, and what it holds that is neither a folder nor junk."""
+    # A folder to ignore is treated as one that is already being walked.
+    waiting = [(tuple[str, ...](), {(status.st_dev, status.st_ino) for status in map(os.stat, ignore)})]
+    while waiting:
+        parts, above = waiting.pop()
+        path = root.joinpath(*parts)
+        try:
+            status = path.stat()
+            if (identity := (status.st_dev, status.st_ino)) in above:
+                continue
+            with os.scandir(path) as listing:
+                entries = sorted(
+                    (entry for entry in listing if not _JUNK.fullmatch(entry.name)), key=attrgetter("name")
+                )
+        except OSError as error:
+            # Passing over it could lose a whole class.
+            raise VisionError(f"Cannot read the folder {path}: {error.strerror}.") from None
+        yield parts, list(filterfalse(_is_folder, entries))
+        for folder in filter(_is_folder, reversed(entries)):
+            if not (folder.is_symlink() and path.resolve().is_relative_to(os.path.realpath(folder))):
+                waiting.append(((*parts, folder.name), above | {identity}))
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -105,20 +106,3 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return entry.is_dir()
     except OSError:  # A link to itself.
         return False
-
-
-def expand(images: Any, ignore: Sequence[Path] = ()) -> Iterator[tuple[str, Any]]:
-    """One input or many, as images with names: their paths, or their positions if they have none."""
-    single = isinstance(images, str | bytes) or not isinstance(images, Iterable) or getattr(images, "ndim", 4) < 4
-    for position, image in enumerate([images] if single else images):
-        if not isinstance(image, str | os.PathLike):
-            yield f"#{position}", image
-        elif not os.path.isdir(image):
-            yield os.fspath(image), image
-        else:
-            tree = find_images(Path(image), ignore)
-            if not tree.folders:
-                yield os.fspath(image), Skipped("", "a folder with no images")
-            for folder in sorted(tree.folders):
-                yield from ((path, path) for path, _ in tree.files(folder))
-            yield from ((os.path.join(image, item.path), item) for item in tree.skipped)

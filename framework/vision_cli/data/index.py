@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from vision_cli.data import decode
 from vision_cli.data.cache import Cache, hold
-from vision_cli.data.parallel import Progress, spread
+from vision_cli.data.parallel import spread_images
+from vision_cli.data.progress import Progress
 
 FACTS = np.dtype([("digest", "u8"), ("width", "u4"), ("height", "u4"), ("colour", "?"), ("low", "f8"), ("high", "f8")])
 _RECORD = np.dtype([("stamp", "u8"), ("facts", FACTS)])
@@ -69,7 +70,7 @@ def inspect_all(
     facts[found >= 0] = known["facts"][found[found >= 0]]
 
     new, unreadable = np.flatnonzero(found < 0).tolist(), {}
-    for done, (row, result) in enumerate(zip(new, spread(_inspect, (images[i] for i in new)), strict=True)):
+    for done, (row, result) in enumerate(zip(new, spread_images(_inspect, [images[i] for i in new]), strict=True)):
         progress("reading", done, len(new))
         if isinstance(result, str):
             unreadable[row], records["stamp"][row] = result, 0

@@ -11,6 +11,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ from vision_cli.data import decode
 from vision_cli.data.cache import Cache, hold
 from vision_cli.data.decode import DecodeRule, Pixels, Unreadable
 from vision_cli.data.index import look_up
-from vision_cli.data.parallel import Progress, spread
+from vision_cli.data.parallel import spread_images
+from vision_cli.data.progress import Progress
 from vision_cli.errors import VisionError
 
 PACK_BYTES = 2**29
@@ -53,22 +55,16 @@ class PixelStore:
         for pack in np.unique(packs[packs != _NOT_CACHED]):
             batch[packs == pack] = self.packs[pack][rows[packs == pack]]
         late = np.flatnonzero(packs == _NOT_CACHED)
-        for position, result in zip(late, spread(self.decode, indices[late]), strict=True):
+        for position, result in zip(late, self.decode(indices[late]), strict=True):
             if isinstance(result, str):
                 raise VisionError(f"{self.images[indices[position]]} became unreadable: {result}.")
             batch[position] = result
         return batch
 
-    def decode(self, index: Any) -> Pixels | str:
-        """One image's pixels from its source, or the reason why not."""
-        try:
-            source = decode.read(self.images[index])
-            # Other pixels under this digest would poison every later run.
-            if decode.digest_of(source) != self.digests[index]:
-                return "it changed while the run was reading it"
-            return decode.decode(source, self.rule)
-        except Unreadable as error:
-            return str(error)
+    def decode(self, indices: Indices) -> Iterator[Pixels | str]:
+        """Each image's pixels from its source, or the reason why not."""
+        images = [self.images[index] for index in indices.tolist()]
+        return spread_images(partial(_decode, self.rule), images, self.digests[indices].tolist())
 
     def select(self, indices: Indices) -> "PixelStore":
         return replace(
@@ -78,6 +74,17 @@ class PixelStore:
             pack_of=self.pack_of[indices],
             row_of=self.row_of[indices],
         )
+
+
+def _decode(rule: DecodeRule, image: Any, digest: int) -> Pixels | str:
+    try:
+        source = decode.read(image)
+        # Other pixels under this digest would poison every later run.
+        if decode.digest_of(source) != digest:
+            return "it changed while the run was reading it"
+        return decode.decode(source, rule)
+    except Unreadable as error:
+        return str(error)
 
 
 def load_pixels(
@@ -98,7 +105,7 @@ def load_pixels(
     failures: dict[int, str] = {}
 
     def decoded() -> Iterator[tuple[int, Pixels]]:
-        for done, (index, result) in enumerate(zip(missing, spread(store.decode, missing), strict=True)):
+        for done, (index, result) in enumerate(zip(missing, store.decode(missing), strict=True)):
             progress("decoding", done, len(missing))
             if isinstance(result, str):
                 failures[int(digests[index])] = result

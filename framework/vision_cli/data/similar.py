@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vision_cli.data.parallel import Progress
 from vision_cli.data.pixels import Indices, PixelStore
+from vision_cli.data.progress import Progress
 
 _FINE, _COARSE = 16, 8  # Cosine frequencies per side: for judging a pair, and for finding it.
 _ORDERS, _NEIGHBOURS, _BITS = 16, 3, 32

@@ -15,7 +15,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
 from vision_cli.data.cache import Cache, hold
-from vision_cli.data.parallel import Progress
+from vision_cli.data.outages import reaching
+from vision_cli.data.progress import Progress
 from vision_cli.errors import VisionError
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -73,34 +74,33 @@ def _keep(path: Path) -> Path:
 def _fetched(url: str, cache: Cache, progress: Progress) -> Path:
     import fsspec
 
-    try:
+    with reaching("list", url):
         filesystem, root = fsspec.url_to_fs(url, use_listings_cache=False)
         files = {k: v for k, v in filesystem.find(root, detail=True).items() if not k.endswith("/")}
-    except Exception as error:
-        raise VisionError(f"Cannot list {url}: {error}") from error
     if not files:
         raise VisionError(f"There is nothing at {url}.")
     single = list(files) == [root]
-    base = root.rpartition("/")[0] if single else root
+    file_name = PurePosixPath(root).name
 
     def fetch(folder: Path) -> int:
         total = sum(info["size"] for info in files.values())
         _reserve(total, url, cache)
+        if single:  # Perhaps a very large archive, which must not look like a hung job.
+            with reaching("download", url), filesystem.open(root) as source, open(folder / file_name, "wb") as target:
+                while block := source.read(2**25):
+                    progress("downloading", target.tell() + target.write(block), total)
+            return int(total)
         names = sorted(files)
         for start in range(0, len(names), 256):
             progress("downloading", start, len(names))
             chunk = names[start : start + 256]
-            if single:  # Perhaps a very large archive, which must not look like a hung job.
-                with filesystem.open(root) as source, open(folder / PurePosixPath(root).name, "wb") as target:
-                    while block := source.read(2**25):
-                        progress("downloading", target.tell() + target.write(block), total)
-                break
-            filesystem.get(chunk, [str(_inside(folder, name.removeprefix(base + "/"), url)) for name in chunk])
+            with reaching("download", url):
+                filesystem.get(chunk, [str(_inside(folder, name.removeprefix(root + "/"), url)) for name in chunk])
         return int(total)
 
     versions = [(name, info["size"], info.get("ETag") or info.get("mtime")) for name, info in files.items()]
     folder = _entry(f"{url}{sorted(versions)}", cache, fetch)
-    return folder / PurePosixPath(root).name if single else folder
+    return folder / file_name if single else folder
 
 
 def _reserve(size: int, source: object, cache: Cache) -> None:

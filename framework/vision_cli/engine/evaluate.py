@@ -12,8 +12,8 @@ from vision_cli.data.cache import Cache
 from vision_cli.data.catalog import Catalog, refuse_unreadable, scan
 from vision_cli.data.dataset import Dataset
 from vision_cli.data.index import look_up
-from vision_cli.data.parallel import Progress
 from vision_cli.data.pixels import PixelStore, load_pixels
+from vision_cli.data.progress import Progress
 from vision_cli.data.split import TEST, TRAIN, VAL
 from vision_cli.engine.events import Outcome
 from vision_cli.engine.scoring import Runner, outcome_of
@@ -28,14 +28,13 @@ def select_images(
     spec: EvalSpec,
     model: Path,
     pinned: list[manifest.Pinned],
-    own_data: DataSpec | None,
+    source: DataSpec,
     cache: Cache,
     progress: Progress,
 ) -> tuple[Dataset, PixelStore]:
-    """The images to score, all marked as one split. `pinned` and `own_data` come from the model's run."""
+    """The images to score, all marked as one split. `pinned` is the sample list of the model's run."""
     info = read_info(model)
     other_data = bool(spec.data or spec.dataset)
-    source = spec if other_data or own_data is None else own_data
     inherited = DataSpec(exclude_class=info.exclude_class, rename_class=info.rename_class)
     listed = source.model_copy(update={"exclude_class": spec.exclude_class, "rename_class": spec.rename_class})
     catalog = scan(listed, cache, progress, inherited)
@@ -47,6 +46,8 @@ def select_images(
     elif spec.on and SPLITS.index(spec.on) in given:
         split = SPLITS.index(spec.on)
         catalog = catalog.given_as(split)
+    elif spec.on == "train" and not pinned:  # A model file has no run, so the data is all there is.
+        split = TRAIN
     else:
         on = spec.on or ("test" if any(row.split == "test" for row in pinned) else "val")
         split = SPLITS.index(on)
@@ -63,7 +64,8 @@ def select_images(
 def _pinned_split(catalog: Catalog, rows: list[manifest.Pinned], on: str, spec: EvalSpec) -> Catalog:
     """Find the run's images by content, so that they may have been moved or renamed since."""
     if not rows:
-        raise VisionError(f"Neither the data nor the model's run has a {on} split. Leave --on out, or name another.")
+        cure = "Leave --on out, or name another." if spec.on else "Add --data, with images to score."
+        raise VisionError(f"Neither the data nor the model's run has a {on} split. {cure}")
     renames = spec.rename_class
     rows = [row for row in rows if not {row.label, renames.get(row.label)} & set(spec.exclude_class)]
     places: dict[tuple[str, str], list[int]] = {}

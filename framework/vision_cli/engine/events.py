@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from vision_cli.tasks.metrics import Scores
 
 
-class Stopped(Exception):
-    """Raised from `Listener.progress` to stop. The engine checkpoints, then lets it through."""
+class Stopped(BaseException):
+    """Raised from `Listener.progress` to stop. Not an Exception, so that nothing on the way takes it for a fault."""
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from vision_cli.data.catalog import Catalog, refuse_unreadable, scan
 from vision_cli.data.dataset import Dataset, for_folds, split_catalog
 from vision_cli.data.decode import DecodeRule
 from vision_cli.data.index import look_up
-from vision_cli.data.parallel import Progress
 from vision_cli.data.pixels import PixelStore, load_pixels
+from vision_cli.data.progress import Progress
 from vision_cli.data.split import TRAIN
 from vision_cli.engine.resolve import resolve
 from vision_cli.errors import VisionError, plural

@@ -52,11 +52,15 @@ def resolve(
         chosen = {key: value for key, value in chosen.items() if key not in _RATES}
     if chosen.get("whiten") and given.get("whiten") is False:  # A stem that is not whitened must be trained.
         chosen.pop("group_lr", None)
+    if (chosen | given).get("finetune"):
+        chosen.pop("whiten", None)
     chosen = overlay(chosen, given)
 
     defaults = {name: field.default for name, field in TrainSpec.model_fields.items()}
     defaults |= _for_the_data(chosen, data)
     unused = unused_keys(defaults | chosen) | ({"label_smoothing"} if plugin.loss else set())
+    if given.get("whiten") and chosen.get("finetune"):
+        raise VisionError("whiten has no effect on pretrained weights. Remove it, or train from scratch.")
     if plugin.loss and "label_smoothing" in given:
         raise VisionError(f"label_smoothing has no effect: the plugin '{plugin.name}' brings its own loss.")
     values = {key: value for key, value in (defaults | chosen).items() if key not in unused or key in given}

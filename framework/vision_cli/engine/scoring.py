@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from vision_cli.data.batches import Feeder
 from vision_cli.data.dataset import Dataset
-from vision_cli.data.parallel import Progress
 from vision_cli.data.pixels import Indices
+from vision_cli.data.progress import Progress
 from vision_cli.engine.events import Labelled, Outcome
 from vision_cli.engine.team import Team
 from vision_cli.errors import VisionError

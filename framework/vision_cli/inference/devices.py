@@ -41,8 +41,11 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 @contextmanager
-def true_fp32() -> Iterator[None]:
+def true_fp32(device: torch.device) -> Iterator[None]:
     """cuDNN would otherwise round to TF32, and a GPU's scores would differ from a laptop's predictions."""
+    if device.type != "cuda":
+        yield
+        return
     before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     try:
         yield

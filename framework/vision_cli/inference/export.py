@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-import uuid
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -19,6 +18,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from vision_cli.data import decode
+from vision_cli.data.scratch import scratch_for
 from vision_cli.errors import VisionError
 from vision_cli.inference.model_file import ModelInfo
 from vision_cli.inference.predictor import Predictor
@@ -54,10 +54,10 @@ def export(model_file: Path, output: Path, kind: str | None = None) -> float:
         raise VisionError(f"Give --format {' or '.join(FORMATS)}, and an --output that ends in the same.")
     if not output.parent.is_dir() or output.is_dir():
         raise VisionError(f"Cannot write {output}. Give --output a file name in a folder that exists.")
-    predictor, scratch = Predictor(model_file, "cpu"), output.with_name(f".{uuid.uuid4().hex}.{kind}")
+    predictor = Predictor(model_file, "cpu")
     images = _trial_images(predictor.network.info.preprocessing.size)
     expected = predictor.probabilities(images)
-    try:
+    with scratch_for(output) as scratch:
         if kind == "onnx":
             run = _write_onnx(Predictor(model_file, "cpu"), scratch)
         else:
@@ -69,9 +69,6 @@ def export(model_file: Path, output: Path, kind: str | None = None) -> float:
                 f"The export's probabilities differ from `predict` by {gap:.3g}, so nothing was written. The "
                 "model may branch on its input, or use an operation that ONNX computes differently."
             )
-        scratch.replace(output)
-    finally:
-        scratch.unlink(missing_ok=True)
     return gap
 
 

@@ -5,10 +5,10 @@ import io
 import itertools
 import re
 import shutil
-import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from vision_cli.data.scratch import scratch_for
 from vision_cli.inference.predictor import Prediction, Predictor
 
 UNSURE_FOLDER, UNREADABLE_FOLDER = "_unsure", "_unreadable"
@@ -40,12 +40,9 @@ class Shelf:
                 break
             if path.is_file() and same(path):
                 return path
-        scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
+        with scratch_for(path) as scratch:
             write(scratch)
-            return scratch.rename(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+        return path
 
 
 class Sorter(Shelf):

@@ -65,9 +65,11 @@ def is_model_file(path: Path) -> bool:
 
 
 def read_info(path: Path) -> ModelInfo:
+    if path.suffix.lower() == ".onnx":
+        raise VisionError(f"{path} is for ONNX runtimes. Here, give the run's id or its safetensors export.")
     try:
         values = json.loads(_metadata(path)[METADATA_KEY])
-        if values["format"] > FORMAT:
+        if values["format"] > FORMAT or values["preprocessing"]["decode_rule"] > RULE_VERSION:
             raise VisionError(f"{path} was written by a newer vision-cli. Upgrade to use it.")
         return ModelInfo.model_validate(values)
     except OSError as error:

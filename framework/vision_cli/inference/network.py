@@ -92,7 +92,7 @@ class Network:
         self.module.eval()
         classes = len(self.info.classes)
         outputs = Pile(classes, self.device)
-        with torch.no_grad(), true_fp32():
+        with torch.no_grad(), true_fp32(self.device):
             for pixels in batches:
                 inputs = self.inputs(pixels)
                 with autocast(self.device, dtype):

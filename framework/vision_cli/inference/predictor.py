@@ -1,7 +1,7 @@
 """Labelling images with a model file. It needs neither the database nor the network."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vision_cli.data import decode
-from vision_cli.data.files import expand
-from vision_cli.data.parallel import Progress, silent, spread
-from vision_cli.errors import VisionError
+from vision_cli.data.inputs import Inputs
+from vision_cli.data.progress import Progress, silent
+from vision_cli.errors import VisionError, did_you_mean
 from vision_cli.inference.devices import choose_device
 from vision_cli.inference.explain import heat_map, overlay
 from vision_cli.inference.weights import load_network
-from vision_cli.registry.contracts import Skipped
 from vision_cli.tasks.metrics import log_probabilities
 
 UNSURE = "unsure"
@@ -64,22 +63,15 @@ class Predictor:
         return list(self.stream(images, top_k, min_confidence))
 
     def stream(
-        self,
-        images: Any,
-        top_k: int = 3,
-        min_confidence: float = 0,
-        *,
-        progress: Progress = silent,
-        ignore: Sequence[Path] = (),
+        self, images: Any, top_k: int = 3, min_confidence: float = 0, *, progress: Progress = silent
     ) -> Iterator[Prediction]:
-        """Like `predict`, but yields each result when it is ready. Folders in `ignore` are not entered."""
+        """Like `predict`, but yields each result when it is ready."""
         if top_k < 1 or not 0 <= min_confidence <= 1:
             raise VisionError("top_k must be 1 or more, and min_confidence between 0 and 1.")
-        # Counting a generator first would hold all its images in memory.
-        items = expand(images, ignore) if isinstance(images, Iterator) else list(expand(images, ignore))
-        decoded, done = spread(self._try_pixels, items), 0
+        inputs = images if isinstance(images, Inputs) else Inputs(images, self.network.info.preprocessing.rule)
+        decoded, done = iter(inputs), 0
         while batch := list(islice(decoded, self.network.batch_size)):
-            progress("predicting", done := done + len(batch), len(items) if isinstance(items, list) else 0)
+            progress("predicting", done := done + len(batch), inputs.total)
             rows = iter(self.probabilities([pixels for _, pixels in batch if not isinstance(pixels, str)]))
             for name, pixels in batch:
                 if isinstance(pixels, str):
@@ -107,14 +99,9 @@ class Predictor:
 
     def explain(self, image: Any, label: str | None = None, size: int = 320) -> Image.Image:
         """The image under a heat map of the evidence for a label, by default the predicted one."""
+        if label is not None and label not in self.classes:
+            raise VisionError(f"The model has no class '{label}'.{did_you_mean(label, self.classes)}")
         source = decode.read(image)
         target = int(self.probabilities([source]).argmax()) if label is None else self.classes.index(label)
         picture = decode.decode(source, replace(self.network.info.preprocessing.rule, size=size, channels=3))
         return overlay(picture, heat_map(self.network, self.pixels(source), target))
-
-    def _try_pixels(self, item: tuple[str, Any]) -> tuple[str, decode.Pixels | str]:
-        name, image = item
-        try:
-            return name, image.reason if isinstance(image, Skipped) else self.pixels(image)
-        except decode.Unreadable as error:
-            return name, str(error)

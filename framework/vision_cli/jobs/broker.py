@@ -2,12 +2,14 @@
 
 import os
 import sqlite3
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from celery import Celery
+from celery.exceptions import SecurityWarning
 from filelock import FileLock
 
 from vision_cli.errors import VisionError, redact
@@ -32,7 +34,12 @@ def _connect(settings: Settings) -> sqlite3.Connection:
     return connection
 
 
-def make_app(settings: Settings) -> Any:
+def hide_other_projects_settings() -> dict[str, str]:
+    """Celery lets its variables beat our settings. Returns those that were taken out of the environment."""
+    return {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("CELERY_")}
+
+
+def _make_app(settings: Settings) -> Any:
     options: dict[str, Any]
     if settings.broker_url is None:
         from kombu.transport.sqlalchemy import Transport
@@ -46,14 +53,9 @@ def make_app(settings: Settings) -> Any:
         options = {"creator": partial(_connect, settings)}
     else:
         url = settings.broker_url
+        if url.startswith("rediss:") and "ssl_cert_reqs=" not in url:  # kombu would trust any certificate.
+            url += f"{'&' if '?' in url else '?'}ssl_cert_reqs=required"
         options = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
-    for name in (
-        "CELERY_BROKER_URL",
-        "CELERY_BROKER_READ_URL",
-        "CELERY_BROKER_WRITE_URL",
-        "CELERY_RESULT_BACKEND",
-    ):
-        os.environ.pop(name, None)  # Meant for another project, yet Celery would let them beat our settings.
     app = Celery("vision", broker=url, set_as_current=False, fixups=[])
     app.conf.update(
         broker_transport_options=options,
@@ -82,8 +84,9 @@ def _alone(settings: Settings) -> AbstractContextManager[Any]:
 
 def wake(settings: Settings, queues: Iterable[str], times: int = 1) -> None:
     """Declare each queue and send it so many wake-ups. With none, this only tests the connection."""
+    hidden = hide_other_projects_settings()
     try:
-        app = make_app(settings)
+        app = _make_app(settings)
         with _alone(settings), app.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
             for queue in map(queue_name, queues):
@@ -94,6 +97,32 @@ def wake(settings: Settings, queues: Iterable[str], times: int = 1) -> None:
         where = "in the home folder" if settings.broker_url is None else f"at {redact(settings.broker_url)}"
         cause = redact(str(error)).partition("\n")[0].rstrip(".")
         raise BrokerDown(f"Cannot reach the broker {where}: {cause}.") from None
+    finally:
+        os.environ.update(hidden)
+
+
+def listen(settings: Settings, name: str, queues: Iterable[str], woken: Callable[[], None]) -> None:
+    """Be a Celery worker that calls `woken` for each message, until the process ends."""
+    warnings.filterwarnings("ignore", category=SecurityWarning)  # About root and pickle, which we never accept.
+    app = _make_app(settings)
+
+    def on_message() -> None:  # Celery needs a function with a name.
+        woken()
+
+    app.task(name=WAKE)(on_message)
+    celery = app.Worker(
+        hostname=f"vision@{name}",
+        queues=list(map(queue_name, queues)),
+        pool_cls="threads",
+        concurrency=1,
+        quiet=True,
+        without_mingle=True,
+        without_gossip=True,
+        without_heartbeat=True,
+    )
+    # Its signal handlers would undo nohup, restart the process on SIGHUP and drop the run on SIGQUIT.
+    celery.install_platform_tweaks = lambda _: None
+    celery.start()
 
 
 def prune(settings: Settings) -> None:

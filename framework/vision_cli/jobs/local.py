@@ -17,14 +17,14 @@ from sqlalchemy import Row
 from vision_cli.errors import VisionError
 from vision_cli.jobs.locks import is_held, require_posix, try_lock
 from vision_cli.jobs.slots import Slot, make_slots
-from vision_cli.jobs.workers import life_lock, live_workers, stop_workers, unmet_needs
+from vision_cli.jobs.workers import Worker, life_lock, live_workers, stop_workers, unmet_needs
 from vision_cli.settings import Settings
 from vision_cli.store.database import Database
 
 # A local run takes these from its submitter. None holds a secret, so they may be stored with the run.
 FORWARDED = (
     *("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "OMP_NUM_THREADS"),
-    *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "TORCH_HOME", "PYTORCH_ALLOC_CONF"),
+    *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "TORCH_HOME", "XDG_CACHE_HOME", "PYTORCH_ALLOC_CONF"),
     *("VISION_CACHE_DIR", "VISION_CACHE_GB", "VISION_CHECKPOINT_SECONDS"),
 )
 DEFAULT_QUEUE = "default"
@@ -43,7 +43,7 @@ def environment() -> dict[str, str]:
 
 def shell_digest() -> str:
     """Stands for the variables that reach a job only through its worker, without storing any of them."""
-    inherited = re.compile(r"(?i)(AWS_|HF_TOKEN|VISION_(?!TOKEN|TEST_|HOME)).*|.*_PROXY")
+    inherited = re.compile(r"(?i)(AWS_|HF_TOKEN|HF_ENDPOINT|VISION_(?!TOKEN|TEST_|HOME)).*|.*_PROXY")
     values = sorted(item for item in os.environ.items() if inherited.fullmatch(item[0]) and item[0] not in FORWARDED)
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:6]
 
@@ -87,7 +87,20 @@ def log_path(settings: Settings) -> Path:
     return settings.folder() / "worker.log"
 
 
-def start_workers(database: Database, settings: Settings, run: Row[Any], renew: bool) -> list[subprocess.Popen[bytes]]:
+def _retire_stale(database: Database, settings: Settings, live: list[Worker]) -> None:
+    """An idle worker that began with other credentials or settings would fail or stall a run with them."""
+    idle = [w for w in live if w.slot.local and w.slot.queues == [DEFAULT_QUEUE] and w.run is None]
+    if stale := [worker.name for worker in idle if worker.slot.shell != shell_digest()]:
+        with suppress(VisionError):
+            stop_workers(database, settings, stale, drain=True, wait=False)
+        deadline = time.monotonic() + 3
+        while time.monotonic() < deadline and any(is_held(settings, life_lock(name)) for name in stale):
+            time.sleep(0.05)
+
+
+def start_workers(
+    database: Database, settings: Settings, run: Row[Any], *, renew: bool = False
+) -> list[subprocess.Popen[bytes]]:
     """Start whichever of a local run's workers are missing. Call this after the run is committed.
 
     A worker that is about to exit lets go of its slot and then looks at the queue again, so either it sees
@@ -99,18 +112,8 @@ def start_workers(database: Database, settings: Settings, run: Row[Any], renew: 
     by_hand = [worker for worker in live if not worker.slot.local and not worker.stop]
     if unmet_needs(database, by_hand, [run.id])[run.id] is None:
         return []
-    # An idle worker that began with other credentials or settings would fail or stall the run with them.
-    stale = [
-        w.name
-        for w in live
-        if w.slot.local and w.slot.queues == [DEFAULT_QUEUE] and w.run is None and w.slot.shell != shell_digest()
-    ]
-    if stale and renew:
-        with suppress(VisionError):
-            stop_workers(database, settings, stale, drain=True, wait=False)
-        deadline = time.monotonic() + 3
-        while time.monotonic() < deadline and any(is_held(settings, life_lock(name)) for name in stale):
-            time.sleep(0.05)
+    if renew:
+        _retire_stale(database, settings, live)
     started = []
     for slot in (Slot(**values) for values in run.local["slots"]):
         # The worker inherits the lock, so many submits at once still start only one.

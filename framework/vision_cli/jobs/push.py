@@ -6,8 +6,9 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from vision_cli.data.files import is_junk
-from vision_cli.data.parallel import Progress, spread
+from vision_cli.data.files import walk
+from vision_cli.data.parallel import spread
+from vision_cli.data.progress import Progress
 from vision_cli.data.sources import ARCHIVE_SUFFIXES
 from vision_cli.errors import VisionError
 from vision_cli.store.artifacts import Artifacts
@@ -21,17 +22,6 @@ class Pushed:
     uploaded: bool
 
 
-def _files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-    """Every file but hidden ones, following links but never a loop."""
-    found = []
-    for path in sorted(path for path in folder.iterdir() if not is_junk(path.name)):
-        if path.is_file():
-            found.append(path)
-        elif path.is_dir() and not any(seen.is_relative_to(path.resolve()) for seen in above | {folder.resolve()}):
-            found += _files(path, above | {folder.resolve()})
-    return found
-
-
 def _digest(path: Path) -> bytes:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
@@ -43,7 +33,7 @@ def push(source: Path, artifacts: Artifacts, progress: Progress) -> Pushed:
         raise VisionError(
             f"{source} is not a folder or an archive. For a table, push the folder that holds it and its images."
         )
-    paths = _files(source) if suffix is None else [source]
+    paths = [source] if suffix else [Path(f) for _, files in walk(source) for f in files if os.path.isfile(f)]
     if not paths:
         raise VisionError(f"There are no files in {source}.")
     names = [path.relative_to(source).as_posix() for path in paths]

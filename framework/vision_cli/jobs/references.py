@@ -68,7 +68,7 @@ def model_of(store: Store, reference: Reference) -> Model:
             f"Your latest run, {run.id}, did not finish: its status is {run.status}. Name it by its id to use "
             "its best checkpoint so far."
         )
-    return Model(store.run(run.results["winner"]) if "winner" in run.results else run, best.path)
+    return Model(store.run(run.trained_by), best.path)
 
 
 def stored_model(store: Store, reference: str) -> tuple[Path, Run | None]:

@@ -57,7 +57,7 @@ class Submission:
         return validate(TrainSpec, spec.given() | changes)
 
     def sweep(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        from vision_cli.jobs.search import check_space
+        from vision_cli.jobs.space import check_space
 
         options, base = divide_sweep(values)
         searched = flattened(options.search)

@@ -38,7 +38,7 @@ def names(kind: Kind) -> list[str]:
     return sorted({entry.name for entry in _entries(kind)})
 
 
-def unknown(kind: Kind, name: str, known: Iterable[str]) -> VisionError:
+def unknown(kind: str, name: str, known: Iterable[str]) -> VisionError:
     hint = did_you_mean(name, known)
     return VisionError(f"No {kind} plugin is named '{name}'.{hint} See `vision-cli plugins list`.")
 
@@ -80,7 +80,7 @@ def load_any(name: str) -> Plugin:
     for kind in KINDS:
         if name in names(kind):
             return load(kind, name)
-    raise unknown("model", name, names("model") + names("dataset"))
+    raise unknown("model or dataset", name, names("model") + names("dataset"))
 
 
 def installed() -> list[Installed]:

@@ -19,7 +19,7 @@ def audit_page(audit: Audit) -> bytes:
     shown = replace(audit.pixels, rule=replace(audit.pixels.rule, size=_SIDE, channels=3))
 
     def thumbnail(row: int) -> str:
-        pixels = shown.decode(row)
+        [pixels] = shown.decode(np.array([row]))
         return "" if isinstance(pixels, str) else inline(jpeg(pixels))
 
     def evenly(rows: np.ndarray, count: int) -> list[int]:

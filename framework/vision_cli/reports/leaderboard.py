@@ -1,11 +1,13 @@
 """A parent's children as a table: a sweep's trials, best first, or a cross-validation's folds."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vision_cli.spec import flattened
 from vision_cli.store.records import Run, Status
+from vision_cli.tasks.metrics import merit
 
 
 @dataclass(frozen=True)
@@ -56,17 +58,13 @@ class Leaderboard:
 def leaderboard(parent: Run, children: Sequence[Run]) -> Leaderboard:
     chosen = parent.config.get("best_metric", "balanced_accuracy") if parent.kind == "sweep" else "accuracy"
     metric, searched = f"val_{chosen}", list(flattened(parent.config.get("search", {})))
-    sign = 1 if chosen == "loss" else -1
 
     def rank(run: Run) -> tuple[Any, ...]:
-        score = run.metrics.get(metric)
-        place = (
-            run.status != Status.SUCCEEDED,
-            score is None,
-            sign * round(score or 0, 12),
-            run.metrics["val_loss"] or 0,
-        )
-        return (*place, run.id) if parent.kind == "sweep" else (run.id,)
+        if parent.kind != "sweep":
+            return (run.id,)
+        scores = {name.removeprefix("val_"): value for name, value in run.metrics.items() if value is not None}
+        worth = merit(scores, chosen) if chosen in scores else (-math.inf,)
+        return run.status != Status.SUCCEEDED, [-part for part in worth], run.id
 
     entries = [
         Entry(

@@ -6,7 +6,7 @@ from typing import Any
 from vision_cli.data import decode, manifest
 from vision_cli.data.cache import Cache
 from vision_cli.data.catalog import scan
-from vision_cli.data.parallel import silent
+from vision_cli.data.progress import silent
 from vision_cli.errors import VisionError
 from vision_cli.settings import Settings
 from vision_cli.spec import data_spec_of
@@ -39,9 +39,7 @@ class Pictures:
 
 def pictures_of(store: Store, settings: Settings, run: Run) -> Pictures:
     """Raises VisionError if the data cannot be reached from here."""
-    owner = store.run(run.results["winner"]) if "winner" in run.results else run
-    with store.database.read() as connection:
-        path = store.row(connection, owner.id).manifest
+    owner, path = store.run(run.trained_by), store.read_row(run.trained_by).manifest
     if path is None:
         raise VisionError(f"Run {run.id} has not read its data yet.")
     spec = data_spec_of(owner.config).model_copy(update={"exclude_class": [], "rename_class": {}})

@@ -28,7 +28,7 @@ class RunView:
 
     @cached_property
     def history(self) -> list[dict[str, float]]:
-        return self.store.history(self.run.results.get("winner", self.run.id))
+        return self.store.history(self.run.trained_by)
 
     @cached_property
     def board(self) -> Leaderboard | None:

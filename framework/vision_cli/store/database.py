@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from typing import Any, TypeVar
@@ -30,6 +30,7 @@ from vision_cli.store.tables import SCHEMA
 
 Result = TypeVar("Result")
 _MIGRATION_LOCK = 0x76697369
+_NOT_ALLOWED, _READ_ONLY = "42501", "25006"  # PostgreSQL's codes.
 _CLOCKS = {
     "sqlite": "((julianday('now') - 2440587.5) * 86400.0)",
     "postgresql": "date_part('epoch', clock_timestamp())",
@@ -61,9 +62,16 @@ class Database:
                 yield connection
         except exc.DBAPIError as error:
             passing = isinstance(error, exc.OperationalError | exc.InterfaceError) or error.connection_invalidated
-            if not passing and type(error) is not exc.DatabaseError:
-                raise
+            state = getattr(error.orig, "sqlstate", None)
             cause = redact(str(error.orig)).strip().partition("\n")[0]
+            if state == _NOT_ALLOWED:
+                raise VisionError(
+                    f"The database at {self.address} says: {cause}. Use the role that owns it, or GRANT this one more."
+                ) from None
+            if state == _READ_ONLY:  # A standby, in a failover. A new connection may find the primary.
+                self.engine.dispose()
+            elif not passing and type(error) is not exc.DatabaseError:
+                raise
             server = "Check that it is running, and check VISION_DATABASE_URL."
             cure = "Check the file and its disk." if self.engine.name == "sqlite" else server
             raise DatabaseDown(f"Cannot use the database at {self.address}: {cause}. {cure}") from None
@@ -108,6 +116,14 @@ class Database:
                 f"The database at {self.address} was written by a newer vision-cli (schema {revision}; this "
                 f"version knows {SCHEMA}). Upgrade vision-cli here. The database was not changed."
             )
+
+
+def patiently(read: Callable[[], Result]) -> Result:
+    """Read, waiting out an outage, which is no reason to fail a run."""
+    while True:
+        with suppress(DatabaseDown):
+            return read()
+        time.sleep(0.5)
 
 
 def open_database(settings: Settings) -> Database:

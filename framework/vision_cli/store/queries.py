@@ -16,7 +16,7 @@ from sqlalchemy.exc import IntegrityError
 from vision_cli.errors import VisionError, did_you_mean, redact
 from vision_cli.store import tables
 from vision_cli.store.artifacts import Artifacts
-from vision_cli.store.database import Database
+from vision_cli.store.database import Database, DatabaseDown
 from vision_cli.store.records import LogEntry, Run, Status
 from vision_cli.store.tables import metrics, runs
 
@@ -43,7 +43,8 @@ class Filter:
 
     def conditions(self) -> list[ColumnElement[bool]]:
         for status in set(self.status) - set(Status):
-            raise VisionError(f"'{status}' is not a status. Use one of: {', '.join(Status)}.")
+            hint = "A stalled run's status is running." if status == "stalled" else f"Use one of: {', '.join(Status)}."
+            raise VisionError(f"'{status}' is not a status. {hint}")
         found = [runs.c[name] == value for name in ("plugin", "user") if (value := getattr(self, name))]
         if self.dataset:  # The plugin, the data's path, or the last part of that path.
             data = runs.c.request["data"].as_string()
@@ -83,6 +84,16 @@ class Store:
                 )
         return self
 
+    def reachable(self) -> bool:
+        """Whether the artifacts answer, and are this database's own."""
+        try:
+            self.checked()
+        except DatabaseDown:
+            raise
+        except VisionError:
+            return False
+        return True
+
     def id_of(self, reference: int | str) -> int:
         """The id that a number or an alias names."""
         if isinstance(reference, int) or reference.isdecimal():
@@ -101,13 +112,16 @@ class Store:
             raise VisionError(f"There is no run {run_id}. See `vision-cli runs list`.")
         return found
 
+    def read_row(self, run_id: int) -> Row[Any]:
+        with self.database.read() as connection:
+            return self.row(connection, run_id)
+
     def run(self, run_id: int) -> Run:
         with self.database.read() as connection:
-            row = self.row(connection, run_id)
+            results = self.row(connection, run_id).results or {}
             [run] = self._load(connection, [run_id])
             left_out = select(tables.skipped.c.path, tables.skipped.c.reason).filter_by(run_id=run_id)
             shown = connection.execute(left_out.order_by(tables.skipped.c.position).limit(MOST_SKIPPED_SHOWN))
-            results = row.results or {}
             return replace(run, results=results, skipped=[dict(item) for item in shown.mappings()])
 
     def runs(
@@ -135,16 +149,17 @@ class Store:
             known = sorted({*_HEADLINES, *connection.scalars(select(metrics.c.name).distinct())})
             hint = did_you_mean(name, known) or f" The metrics are: {', '.join(known)}."
             raise VisionError(f"No run has a metric named '{name}'.{hint}")
-        order = [metrics.c.value, metrics.c.run_id]
-        lower_is_better = name.endswith(("loss", "error", "seconds", "std"))
+        descending = name.endswith(("loss", "error", "std")) == reverse
+        order = [column.desc() if descending else column for column in (metrics.c.value, metrics.c.run_id)]
         # Written from the metric's side, so that the database walks its index and stops at the limit.
-        scored = select(metrics.c.run_id).where(
-            metrics.c.name == name, query.where(runs.c.id == metrics.c.run_id).exists()
-        )
-        ranked = scored.order_by(*(order if lower_is_better != reverse else [column.desc() for column in order]))
-        ids = list(connection.scalars(ranked.limit(most)))
+        scored = select(metrics.c.value, metrics.c.run_id).where(query.where(runs.c.id == metrics.c.run_id).exists())
+        # A cross-validated run's validation scores go by cv_.
+        names = {name, name.replace("val_", "cv_", 1)}
+        ranked = (scored.where(metrics.c.name == each).order_by(*order).limit(most) for each in names)
+        rows = sorted((tuple(row) for each in ranked for row in connection.execute(each)), reverse=descending)
+        ids = [run_id for _, run_id in rows[:most]]
         if most is None or len(ids) < most:
-            unscored = query.where(~exists().where(metrics.c.run_id == runs.c.id, metrics.c.name == name))
+            unscored = query.where(~exists().where(metrics.c.run_id == runs.c.id, metrics.c.name.in_(names)))
             ids += connection.scalars(unscored.order_by(runs.c.id.desc()).limit(most and most - len(ids)))
         return ids
 

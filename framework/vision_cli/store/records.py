@@ -74,6 +74,20 @@ class Run:
         return "stalled" if self.stalled else str(self.status)
 
     @property
+    def ending(self) -> str:
+        """The end of a sentence about a finished run, as in 'failed: The loss is no longer finite.'"""
+        return f"{self.status}: {self.error}" if self.error else f"{self.status}."
+
+    @property
+    def trained_by(self) -> int:
+        """The id of the run that trained this one's model: a sweep's winner, or else its own."""
+        return int(self.results.get("winner", self.id))
+
+    def score(self, name: str) -> float | None:
+        """A metric. Cross-validation's stands in for validation's."""
+        return self.metrics.get(name.replace("val_", "cv_", 1), self.metrics.get(name))
+
+    @property
     def scored_splits(self) -> list[str]:
         """The splits with full results, the one that says most last."""
         return [split for split in ("train", "val", "cv", "test") if split in self.results]

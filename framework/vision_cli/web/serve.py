@@ -58,10 +58,12 @@ class Batcher:
                 await asyncio.wait([asyncio.wrap_future(work)])
                 self.batches, self.images = self.batches + 1, self.images + len(batch)
                 for row, (_, answer) in enumerate(batch):
-                    if not answer.cancelled():
-                        answer.set_exception(error) if (error := work.exception()) else answer.set_result(
-                            work.result()[row]
-                        )
+                    if answer.cancelled():
+                        continue
+                    if error := work.exception():
+                        answer.set_exception(error)
+                    else:
+                        answer.set_result(work.result()[row])
 
 
 def _takes(field: str, schema: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """MNIST, Fashion-MNIST, CIFAR-10 and CIFAR-100, through torchvision."""
 
+import socket
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from vision_cli import Sample, VisionError, dataset_plugin
 
@@ -17,12 +20,15 @@ def _open(name: str, root: Path, train: bool) -> Any:
     from torchvision import datasets  # Here, so that asking whether a path is ours stays quick.
 
     kind = getattr(datasets, name)
-    try:
+    with suppress(RuntimeError, AssertionError, ValueError):  # Not there, or not whole.
         return kind(root, train=train)
-    except RuntimeError:  # Not there, or not whole.
-        pass
+    patience = socket.getdefaulttimeout()
     try:
-        return kind(root, train=train, download=True)
+        socket.setdefaulttimeout(60)  # torchvision would wait on a silent mirror for ever.
+        with FileLock(root / ".download.lock"):  # It unpacks in place, and two first runs may start at once.
+            return kind(root, train=train, download=True)
+    except (AssertionError, ValueError, EOFError) as error:
+        raise VisionError(f"The files in {root / name} are damaged. Delete that folder, and try again.") from error
     except (OSError, RuntimeError) as error:
         if hasattr(kind, "resources"):
             files = ", ".join(file for file, _ in kind.resources)
@@ -32,6 +38,8 @@ def _open(name: str, root: Path, train: bool) -> Any:
         raise VisionError(
             f"Could not download {name}. {cure}, or give --data the torchvision root that already has it."
         ) from error
+    finally:
+        socket.setdefaulttimeout(patience)
 
 
 def _samples(name: str, root: Path, classes: list[str] | None = None) -> Iterator[Sample]:

@@ -1,13 +1,14 @@
 """A folder per class, with or without train, val and test folders above them."""
 
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from vision_cli import ImageTree, Note, Sample, Skipped, VisionError, dataset_plugin, find_images, split_named
+from vision_plugins.datasets.table_files import tables_in
 
 Parts = tuple[str, ...]
+_BY_NAME = " If their names hold the labels, use --dataset filenames -D pattern='^([a-z]+)'."
 
 
 @dataset_plugin()
@@ -22,10 +23,12 @@ def folder(root: Path) -> Iterator[Sample | Skipped | Note]:
     # Where the class folders are, for each split.
     homes: dict[Parts, str | None] = {_class_home(tree, (*base, name)): split for name, split in splits.items()}
     homes = homes or {base: None}
-    tables = sorted(name for name in os.listdir(root) if re.fullmatch(r"(?i)[^.~].*\.(csv|tsv|xlsx)", name))
+    tables = [path.name for path in tables_in(root)]
     hint = f" If {' or '.join(tables)} holds the labels, use --dataset table -D file=NAME." if tables else ""
     if not any(_children(tree, home) for home in homes):
-        raise VisionError(f"The images in {root.joinpath(*base)} are not in class folders. {expected}{hint}")
+        raise VisionError(
+            f"The images in {root.joinpath(*base)} are not in class folders. {expected}{hint or _BY_NAME}"
+        )
     if (
         tables
         and not splits

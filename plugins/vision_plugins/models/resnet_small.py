@@ -42,10 +42,11 @@ def _strided(before: int, after: int) -> nn.Module:
 class SmallResNet(nn.Module):
     def __init__(self, stem: nn.Module, stages: list[nn.Module], head: nn.Linear) -> None:
         super().__init__()
-        self.stem, self.stages, self.pool, self.head = stem, nn.Sequential(*stages), nn.AdaptiveAvgPool2d(1), head
+        self.stem, self.stages, self.head = stem, nn.Sequential(*stages), head
 
     def forward(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.pool(self.stages(self.stem(x))).flatten(1))
+        # Averaged this way round, the gradient comes back channels-last, like the layers that it flows through.
+        logits: Tensor = self.head(self.stages(self.stem(x)).permute(0, 2, 3, 1).mean((1, 2)))
         return logits
 
 

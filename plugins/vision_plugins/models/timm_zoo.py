@@ -13,6 +13,7 @@ from vision_plugins.models.zoo import fetching, pretrained_defaults, scratch_def
 
 def _known(arch: str) -> str:
     """Only timm's own names. A hub address in a model file could make loading it fetch anything."""
+    arch = timm.models.get_deprecated_models().get(arch) or arch
     if ":" in arch or not timm.is_model(arch):
         raise unknown_arch("timm", arch, timm.list_models())
     if "." in arch and arch not in timm.list_pretrained():
@@ -35,9 +36,11 @@ def _defaults(arch: str, pretrained: bool, data: DataSummary) -> dict[str, Any]:
 
 def _build(arch: str, classes: int, channels: int, size: int, fetch: bool) -> nn.Module:
     weights = timm.get_pretrained_cfg(arch)
-    sized: dict[str, Any] = {"img_size": size} if weights and weights.fixed_input_size else {}
+    extra: dict[str, Any] = {"img_size": size} if weights and weights.fixed_input_size else {}
+    if arch.startswith("fbnetc_100"):  # timm sets this only as it downloads, so a restored model would differ.
+        extra["bn_eps"] = 1e-3
     with fetching(arch, fetch):
-        return timm.create_model(arch, pretrained=fetch, num_classes=classes, in_chans=channels, **sized)
+        return timm.create_model(arch, pretrained=fetch, num_classes=classes, in_chans=channels, **extra)
 
 
 @model_plugin(defaults=lambda options, data: _defaults(options["arch"], options["pretrained"], data))

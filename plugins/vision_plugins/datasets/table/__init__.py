@@ -6,26 +6,18 @@ from pathlib import Path
 from vision_cli import Note, Sample, Skipped, VisionError, dataset_plugin, split_named
 from vision_plugins.datasets.table import columns
 from vision_plugins.datasets.table.matching import Images
-from vision_plugins.datasets.table.reading import SUFFIXES, readings
+from vision_plugins.datasets.table.reading import readings
+from vision_plugins.datasets.table_files import SUFFIXES, tables_in
 
 
 def _tables_in(folder: Path) -> list[Path]:
     """The tables at the top of a folder, or of the lone folder in it."""
     for _ in range(4):
-        entries = [p for p in folder.iterdir() if not p.name.startswith((".", "~$", "__MACOSX"))]
-        tables = [p for p in entries if p.suffix.lower() in SUFFIXES and p.is_file() and not _holds_guesses(p)]
-        if tables or len(entries) != 1 or not entries[0].is_dir():
-            return sorted(tables)
+        entries = [path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__MACOSX"))]
+        if len(entries) != 1 or not entries[0].is_dir():
+            break
         folder = entries[0]
-    return []
-
-
-def _holds_guesses(path: Path) -> bool:
-    """Saved predictions must never be taken for the truth, unless the user names that very file."""
-    if "submission" in path.name.lower():
-        return True
-    with open(path, "rb") as file:
-        return file.read(32).startswith((b"path,label,confidence,", b"split,sample,label,predicted,"))
+    return tables_in(folder)
 
 
 def _recognises(root: Path) -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 
 from vision_cli import VisionError
 
-SUFFIXES = (".csv", ".tsv", ".xlsx")
 MAX_BYTES = 256 * 2**20
 MAX_SHEET_BYTES = 4 * MAX_BYTES
 MAX_ROWS, MAX_CELLS = 5_000_000, 50_000_000
