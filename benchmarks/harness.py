@@ -12,8 +12,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
+
+from vision_cli import Client
 
 ROOT = Path(__file__).parents[1]
 COMMAND = str(Path(sys.executable).with_name("vision-cli"))
@@ -54,6 +57,10 @@ class Home:
 
     def __call__(self, *words: object) -> Timing:
         return timed([COMMAND, *words], self.variables)
+
+    def client(self) -> Client:
+        with mock.patch.dict(os.environ, self.variables):
+            return Client()
 
     def start(self, *words: object) -> "subprocess.Popen[str]":
         environment = os.environ | self.variables

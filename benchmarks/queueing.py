@@ -1,19 +1,17 @@
 """The queue and the record: start-up, overhead, claims, kills and listing."""
 
-import os
 import random
 import signal
+import statistics
 import sys
 import time
 from collections import Counter
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 from benchmarks import inputs
-from benchmarks.harness import Bench, Home, ratio, timed
-from vision_cli import Client
+from benchmarks.harness import Bench, ratio, timed
 from vision_cli.authoring.summary import example_config, example_network
 from vision_cli.engine.optimizers import make_optimizers
 from vision_cli.inference.devices import autocast, fast_dtype, keep_freed_memory
@@ -22,11 +20,6 @@ from vision_cli.jobs.slots import Slot
 from vision_cli.registry import discovery
 
 TINY = {"plugin": "mlp", "epochs": 1, "model": {"widths": [8]}, "dataset_options": {"count": 24, "size": 8}}
-
-
-def _client(home: Home) -> Client:
-    with mock.patch.dict(os.environ, home.variables):
-        return Client()
 
 
 def startup(bench: Bench) -> None:
@@ -53,31 +46,38 @@ def startup(bench: Bench) -> None:
 def steps(bench: Bench) -> None:
     """Steps per second in a run, against the same model and optimiser stepping on one fixed batch."""
     keep_freed_memory()  # As in a job.
-    for name in ("resnet_small", "cifar_cnn"):
+    for name, epochs in (("resnet_small", 1), ("cifar_cnn", 5)):  # About as long each.
+        shares = []
         with bench.home() as home:
-            run = home.train("--plugin", name, "--data", bench.data / "cifar10", "--epochs", 1).json
-        plugin = discovery.load("model", name)
-        config = example_config(plugin, {}, batch_size=256)
-        network, dtype = example_network(plugin, config, 10), fast_dtype(torch.device("cpu"))
-        optimizers = make_optimizers(network.module.train(), config, "head", dtype)
-        batch, targets = network.inputs(torch.randint(256, (256, 32, 32, 3))), torch.randint(10, (256,))
-        for step in range(110):
-            if step == 10:
-                started = time.perf_counter()
-            with autocast(network.device, dtype):
-                logits = network.module(batch)
-            torch.nn.functional.cross_entropy(logits.float(), targets, label_smoothing=0.1).backward()
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-        fixed = 100 / (time.perf_counter() - started)
-        ratio("steps", f"{name}, of {fixed:.1f} per second", run["results"]["timings"]["steps_per_second"] / fixed, 0.9)
+            for _ in bench.seeds:
+                run = home.train("--plugin", name, "--data", bench.data / "cifar10", "--epochs", epochs).json
+                fixed = _steps_on_one_batch(name, 80 * epochs)
+                shares.append(run["results"]["timings"]["steps_per_second"] / fixed)
+        ratio("steps", f"{name}, of {fixed:.1f} per second", statistics.median(shares), 0.9)
+
+
+def _steps_on_one_batch(name: str, count: int) -> float:
+    plugin = discovery.load("model", name)
+    config = example_config(plugin, {}, batch_size=256)
+    network, dtype = example_network(plugin, config, 10), fast_dtype(torch.device("cpu"))
+    optimizers = make_optimizers(network.module.train(), config, "head", dtype)
+    batch, targets = network.inputs(torch.randint(256, (256, 32, 32, 3))), torch.randint(10, (256,))
+    for step in range(-10, count):
+        if step == 0:
+            started = time.perf_counter()
+        with autocast(network.device, dtype):
+            logits = network.module(batch)
+        torch.nn.functional.cross_entropy(logits.float(), targets, label_smoothing=0.1).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return count / (time.perf_counter() - started)
 
 
 def kills(bench: Bench) -> None:
     """1,000 tiny runs over 4 workers, one of which is killed every 4 seconds; and the overhead with no kills."""
     with bench.home() as home:
-        client = _client(home)
+        client = home.client()
         client.train(**TINY)
         time.sleep(3)
         started = time.perf_counter()
@@ -88,7 +88,7 @@ def kills(bench: Bench) -> None:
         bench.report("kills", "one tiny run, one worker", [each], overhead=f"{each - work:.3f} s")
 
     with bench.home(VISION_MAX_ATTEMPTS="10") as home:
-        client, chance, killed = _client(home), random.Random(0), 0
+        client, chance, killed = home.client(), random.Random(0), 0
         runs = [client.submit_train(**TINY, queue="kills").id for _ in range(1000)]
         started, start = time.perf_counter(), lambda: home.start("worker", "--queue", "kills", "--threads", 1)
         workers = [start() for _ in range(4)]
@@ -154,7 +154,7 @@ def listing(bench: Bench) -> None:
                 )
         server.terminate()
 
-        client, slot, claims = _client(home), Slot(["cpu"], ["claims"], 1, "cpu"), []
+        client, slot, claims = home.client(), Slot(["cpu"], ["claims"], 1, "cpu"), []
         for _ in range(20):
             client.submit_train(**TINY, queue="claims")
             started = time.perf_counter()

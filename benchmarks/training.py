@@ -5,46 +5,65 @@ import random
 import shutil
 import statistics
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from benchmarks.harness import ROOT, Bench, ratio
 
 EXAMPLES = ROOT / "examples"
+Peers = dict[str, tuple[float, list[object]]]  # The target ratio, and the script with its arguments.
 
 
 def _race(
-    bench: Bench, job: str, ours: Sequence[object], metric: str, peers: dict[str, tuple[float, list[object]]]
+    bench: Bench,
+    job: str,
+    ours: Sequence[object],
+    metric: str,
+    peers: Peers,
+    folder: Sequence[object] = (),
 ) -> None:
-    """Each seed runs us with an empty cache and with a full one, and then each peer."""
+    """Each seed runs us with an empty cache and with a full one, then on any `folder`, and then each peer."""
     results: dict[str, list[tuple[float, float]]] = {}
+    sides = {"vision-cli, cold cache": [], "vision-cli, warm cache": []}
+    sides |= {"vision-cli, PNG files, cold": folder} if folder else {}
     for seed in bench.seeds:
-        with bench.home() as home:
-            for side in ("vision-cli, cold cache", "vision-cli, warm cache"):
-                timing = home.train(*ours, "--seed", seed)
+        with bench.home(**_with_rebuilt_cifar(bench)) as home:
+            for side, words in sides.items():
+                timing = home.train(*ours, *words, "--seed", seed)
                 results.setdefault(side, []).append((timing.seconds, timing.json["metrics"][metric]))
         for side, (_, (script, *words)) in peers.items():
             timing = bench.peer(str(script), *words, seed)
             results.setdefault(side, []).append((timing.seconds, float(timing.output)))
     times = {side: bench.report(job, side, *zip(*rows, strict=True)) for side, rows in results.items()}
-    for side, (target, _) in peers.items():
-        for cache in ("cold", "warm"):
-            ratio(job, f"{cache}, against {side}", times[side] / times[f"vision-cli, {cache} cache"], target)
+    for (peer, (target, _)), side in product(peers.items(), sides):
+        ratio(job, f"{side.partition(', ')[2]}: {peer}", times[peer] / times[side], target)
+
+
+def _with_rebuilt_cifar(bench: Bench) -> dict[str, str]:
+    """The variables that install rebuilt_cifar.py as a plugin."""
+    (info := bench.work / "site/rebuilt_cifar-1.dist-info").mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text("Name: rebuilt_cifar\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[vision_cli.datasets]\nrebuilt_cifar10 = rebuilt_cifar:rebuilt_cifar10\n")
+    shutil.copy(ROOT / "benchmarks/rebuilt_cifar.py", info.parent)
+    return {"PYTHONPATH": str(info.parent)}
+
+
+def _race_on_cifar10(bench: Bench, job: str, config: str, peers: Peers) -> None:
+    ours = ["--config", EXAMPLES / config, "--data", bench.data / "torchvision", "--dataset", "rebuilt_cifar10"]
+    _race(bench, job, ours, "test_accuracy", peers, ["--data", bench.data / "cifar10", "--dataset", "folder"])
 
 
 def cifar10(bench: Bench) -> None:
     """CIFAR-10 to 86.5%, against Lightning with the same net."""
-    ours = ["--config", EXAMPLES / "cifar10_fast.toml", "--data", bench.data / "cifar10", "--dataset", "folder"]
     peer: list[object] = ["lightning_small", "CIFAR10", bench.data / "torchvision", 8, 0.02]
     peers = {"Lightning, bf16": (3.0, [*peer, "bf16-mixed"]), "Lightning, fp32": (5.0, [*peer, "32-true"])}
-    _race(bench, "cifar10", ours, "test_accuracy", peers)
+    _race_on_cifar10(bench, "cifar10", "cifar10_fast.toml", peers)
 
 
 def cifar10_cnn(bench: Bench) -> None:
     """CIFAR-10 to 57%, against the tutorial's settings in plain PyTorch."""
-    ours = ["--config", EXAMPLES / "cifar10_cnn.toml", "--data", bench.data / "cifar10", "--dataset", "folder"]
-    _race(
-        bench, "cifar10_cnn", ours, "test_accuracy", {"the tutorial": (8, ["tutorial_cnn", bench.data / "torchvision"])}
-    )
+    peers: Peers = {"the tutorial": (8, ["tutorial_cnn", bench.data / "torchvision"])}
+    _race_on_cifar10(bench, "cifar10_cnn", "cifar10_cnn.toml", peers)
 
 
 def ants_bees(bench: Bench) -> None:
@@ -72,10 +91,8 @@ def _split_trashnet(bench: Bench) -> Path:
 def trashnet(bench: Bench) -> None:
     """A whole pretrained ResNet-18 tuned on TrashNet, against fastai at the same image size."""
     data = _split_trashnet(bench)
-    ours = ["--plugin", "resnet18", "--data", data, "--img-size", 160, "--epochs", 2]
-    _race(
-        bench, "trashnet", ours, "test_accuracy", {"fastai fine_tune(3)": (2.5, ["fastai_tune", data, 3, 160, 0.008])}
-    )
+    ours = ["--plugin", "resnet18", "--data", data, "--img-size", 160, "--epochs", 1]
+    _race(bench, "trashnet", ours, "test_accuracy", {"fastai fine_tune(3)": (2.5, ["fastai_tune", data, 3, 160, 0.02])})
 
 
 def gpu(bench: Bench) -> None:

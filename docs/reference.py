@@ -21,7 +21,7 @@ def commands(command: Any, words: str) -> Iterator[str]:
         for name, child in command.commands.items():
             yield from commands(child, f"{words} {name}")
         return
-    arguments = [p.metavar or p.name.upper() for p in command.params if p.param_type_name == "argument"]
+    arguments = [(p.metavar or p.name.upper()) + "..." * (p.nargs != 1) for p in command.params if p.param_type_name == "argument"]
     yield f"\n### `{' '.join([words, *arguments])}`\n\n{command.help}\n"
     shared = {name for spec in SPECS.values() for name in spec.model_fields}
     options = [p for p in command.params if p.param_type_name == "option"]
@@ -33,9 +33,8 @@ def commands(command: Any, words: str) -> Iterator[str]:
         yield f"{row('Flag', 'Meaning')}\n|---|---|"
     for option in options:
         default = f" Default: {option.default}." if option.default not in (None, False) else ""
-        choices = f" One of: {', '.join(option.type.choices)}." if hasattr(option.type, "choices") else ""
-        yield row(
-            ", ".join(f"`{flag}`" for flag in option.opts + option.secondary_opts), option.help + choices + default
+                yield row(
+            ", ".join(f"`{flag}`" for flag in option.opts + option.secondary_opts), option.help + default
         )
 
 

@@ -20,7 +20,9 @@ datasets.cifar.check_integrity = lambda *_: True  # The benchmark's batch files 
 class Classifier(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.net = resnet_small(10, channels, size).to(memory_format=layout)
+        self.net = resnet_small(10, channels, size, activation="gelu" if name == "CIFAR10" else "relu").to(
+            memory_format=layout
+        )
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.net(images.contiguous(memory_format=layout))

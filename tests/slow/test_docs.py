@@ -66,6 +66,11 @@ def test_a_page_s_commands_and_snippets_run(user, page):
         user(text, program)
 
 
+def test_the_manual_s_config_file_sweeps(user):
+    (user.work / "sweep.toml").write_text(blocks("docs/training.md", "toml")[0])
+    assert "Winner" in user("vision-cli submit sweep --config sweep.toml --trials 2")
+
+
 def test_the_readme_s_tour_runs(user):
     [tour] = [text for text in blocks("README.md", "sh") if text.startswith("vision-cli")]
     assert "Test accuracy" in user(tour)

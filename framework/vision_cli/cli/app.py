@@ -3,7 +3,7 @@
 import io
 import logging
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,12 +11,12 @@ from vision_cli.cli import data, manage, plugins, predict, runs, ship, submit, w
 from vision_cli.cli.output import say, tell
 from vision_cli.errors import VisionError, redact
 
+_HELP = ["-h", "--help"]
 app = typer.Typer(
     help="Train, compare and use image classifiers. To begin: vision-cli submit train --plugin resnet_small",
     no_args_is_help=True,
     add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": _HELP},
 )
 runs.app.add_typer(manage.app)
 app.add_typer(submit.app, name="submit")
@@ -48,11 +48,20 @@ def _root(
     logging.getLogger("vision").addHandler(logging.StreamHandler())
 
 
+def _with_plain_help(command: Any) -> Any:
+    """Typer would show Python's types, such as `--tag <list[str]>`, or `--json <bool>` as if it took a value."""
+    for parameter in command.get_params(typer.Context(command, help_option_names=_HELP)):
+        parameter.metavar = parameter.metavar or ("" if getattr(parameter, "is_flag", False) else "NAME")
+    for child in getattr(command, "commands", {}).values():
+        _with_plain_help(child)
+    return command
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Class names must survive a bare locale.
     try:
-        app()
+        _with_plain_help(typer.main.get_command(app))()
     except VisionError as error:
         tell(f"Error: {redact(str(error))}")
         sys.exit(1)

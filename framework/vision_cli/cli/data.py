@@ -35,7 +35,7 @@ _MOST_LISTED, _MOST_CLASSES = 10, 50
 @app.command()
 @with_flags(TrainSpec, without=[name for name in TrainSpec.model_fields if name not in _AUDIT_FLAGS])
 def check(
-    path: Annotated[str, typer.Argument(help="A folder, archive, label table or s3:// URL.")],
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A folder, archive, label table or s3:// URL.")],
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with thumbnails.")] = None,
     as_json: AsJson = False,
     **options: Any,
@@ -100,7 +100,9 @@ def _print(audit: "Audit") -> None:
 
 
 @app.command()
-def push(path: Annotated[str, typer.Argument(help="A folder or an archive.")], as_json: AsJson = False) -> None:
+def push(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A folder or an archive.")], as_json: AsJson = False
+) -> None:
     """Upload a dataset to the shared storage, once, and print its URL for --data."""
     with progress_line() as progress:
         pushed = client().push_data(path, progress=progress)

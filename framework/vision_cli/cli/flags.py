@@ -47,7 +47,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         kind, text = str, f"{text} One of: {', '.join(get_args(kind))}."
     elif kind is bool:
         flag = f"{flag}/--no-{flag[2:]}"
-    metavar = metavar or {int: "N", float: "X", bool: None}.get(kind, "NAME")
+    metavar = metavar or {int: "N", float: "X"}.get(kind)
     option = typer.Option(flag, help=text, rich_help_panel=group, show_default=False, metavar=metavar)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]

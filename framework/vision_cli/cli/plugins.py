@@ -35,7 +35,7 @@ def list_plugins(as_json: AsJson = False) -> None:
 def show(
     name: Name,
     options: Options = None,
-    img_size: Annotated[int | None, typer.Option(help="The example image's side.")] = None,
+    img_size: Annotated[int | None, typer.Option(metavar="N", help="The example image's side.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a plugin's options and defaults, and a model's layers."""
@@ -110,7 +110,9 @@ def _print(about: dict[str, Any]) -> None:
 @app.command()
 def new(
     name: Name,
-    kind: Annotated[Literal["model", "dataset"], typer.Option(help="What the plugin provides.")] = "model",
+    kind: Annotated[
+        Literal["model", "dataset"], typer.Option(help="What the plugin provides: model or dataset.")
+    ] = "model",
     as_json: AsJson = False,
 ) -> None:
     """Write an installable package in ./NAME, with one plugin and its test."""
@@ -131,7 +133,9 @@ def new(
 def check(
     name: Name,
     options: Options = None,
-    data: Annotated[Path | None, typer.Option(help="For a dataset plugin, the data to try it on.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="For a dataset plugin, the data to try it on.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Try a plugin out, and catch the classic slips. Exits 1 if it finds any."""

@@ -46,9 +46,9 @@ def load_predictor(model_file: Path, device: str) -> "Predictor":
 @app.command()
 def predict(
     model: ModelArgument,
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
-    top_k: Annotated[int, typer.Option("--top-k", "-k", min=1, help="How many classes to list.")] = 3,
-    min_confidence: Annotated[float, typer.Option(min=0, max=1, help="Answer 'unsure' below this.")] = 0,
+    paths: Annotated[list[str], typer.Argument(metavar="PATH", help="Images, or folders of them.")],
+    top_k: Annotated[int, typer.Option("--top-k", "-k", metavar="N", min=1, help="How many classes to list.")] = 3,
+    min_confidence: Annotated[float, typer.Option(metavar="X", min=0, max=1, help="Answer 'unsure' below this.")] = 0,
     sort_into: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Copy the images into a folder per class.")
     ] = None,

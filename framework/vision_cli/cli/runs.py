@@ -33,7 +33,7 @@ app = typer.Typer(help="Look at runs, compare them and manage them.", no_args_is
 RunArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's id, an alias, or 'latest' for your newest training run.")
 ]
-RunArguments = Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs' ids or aliases.")]
+RunArguments = Annotated[list[str], typer.Argument(metavar="RUN", help="Runs' ids or aliases.")]
 _PAGE = 50
 
 
@@ -46,13 +46,15 @@ def list_runs(
     user: Annotated[str | None, typer.Option(help="Only this user's runs.")] = None,
     since: Annotated[str | None, typer.Option(metavar="AGE", help="Only runs newer than this, as 12h or 7d.")] = None,
     older_than: Annotated[str | None, typer.Option(metavar="AGE", help="Only runs older than this.")] = None,
-    parent: Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="List this run's folds or trials.")] = None,
+    parent: Annotated[int | None, typer.Option(metavar="ID", help="List this run's folds or trials.")] = None,
     children: Annotated[bool, typer.Option("--children", help="List folds and trials among the rest.")] = False,
     sort: Annotated[str | None, typer.Option(metavar="METRIC", help="Best first by a metric, as val_accuracy.")] = None,
     reverse: Annotated[bool, typer.Option("--reverse", help="Oldest or worst first.")] = False,
     limit: Annotated[
         int | None,
-        typer.Option(min=0, max=10**9, help=f"At most this many; 0 for all. A table shows {_PAGE}, JSON and CSV all."),
+        typer.Option(
+            metavar="N", min=0, help=f"At most this many; 0 for all. A table shows {_PAGE}, JSON and CSV all."
+        ),
     ] = None,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
@@ -205,7 +207,9 @@ def watch(run: RunArgument, as_json: AsJson = False) -> None:
 @app.command()
 def predictions(
     run: RunArgument,
-    on: Annotated[Literal["train", "val", "cv", "test"] | None, typer.Option(help="Only this split.")] = None,
+    on: Annotated[
+        Literal["train", "val", "cv", "test"] | None, typer.Option(help="Only this split: train, val, cv or test.")
+    ] = None,
     wrong: Annotated[bool, typer.Option("--wrong", help="Only the mistakes.")] = False,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
@@ -254,7 +258,9 @@ def compare(
 @app.command()
 def plot(
     runs: RunArguments,
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .png or .svg file.")] = Path("curves.png"),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .png or .svg file.")] = Path(
+        "curves.png"
+    ),
     as_json: AsJson = False,
 ) -> None:
     """Draw the training and validation curves of one or more runs."""
@@ -265,7 +271,9 @@ def plot(
 @app.command()
 def report(
     run: RunArgument,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default, run-ID.html.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default, run-ID.html.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write one HTML page with a run's curves, mistakes, likely wrong labels and calibration."""

@@ -11,9 +11,11 @@ from vision_cli.cli.submit import ModelArgument
 
 app = typer.Typer()
 
-Host = Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs a token.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
-Token = Annotated[str | None, typer.Option(envvar="VISION_TOKEN", help="A secret that every request must carry.")]
+Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on. Any but loopback needs a token.")]
+Port = Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")]
+Token = Annotated[
+    str | None, typer.Option(metavar="SECRET", envvar="VISION_TOKEN", help="A secret that every request must carry.")
+]
 AllowHost = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Another name that this server goes by.")]
 
 
@@ -23,7 +25,7 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")],
     kind: Annotated[
         Literal["safetensors", "onnx"] | None,
-        typer.Option("--format", help="By default, the output's ending."),
+        typer.Option("--format", help="safetensors or onnx. By default, the output's ending."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -26,14 +26,17 @@ def _commas(values: list[str] | None) -> list[str]:
 @top.command()
 def worker(
     queue: Annotated[
-        list[str] | None, typer.Option("--queue", "--queues", help="Queues to serve, with commas.")
+        list[str] | None,
+        typer.Option("--queue", "--queues", help="Queues to serve, as default,big. By default, default."),
     ] = None,
     devices: Annotated[
         list[str] | None,
         typer.Option("--devices", "--device", help="GPU numbers, cpu or mps, as 0,1 or cpu,cpu. By default, all GPUs."),
     ] = None,
-    gpus: Annotated[int, typer.Option(min=1, help="GPUs per worker, for runs that ask for several.")] = 1,
-    threads: Annotated[int | None, typer.Option(min=1, help="Threads per worker. By default, an equal share.")] = None,
+    gpus: Annotated[int, typer.Option(metavar="N", min=1, help="GPUs per worker, for runs that ask for several.")] = 1,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Threads per worker. By default, an equal share.")
+    ] = None,
 ) -> None:
     """Run a worker for each device, until stopped. Without a cluster, submit does this for you."""
     from vision_cli.jobs.local import DEFAULT_QUEUE, environment, worker_command
@@ -82,7 +85,7 @@ def list_workers(as_json: AsJson = False) -> None:
 
 @app.command()
 def stop(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="By default, all.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="NAME", help="By default, all.")] = None,
     drain: Annotated[bool, typer.Option("--drain", help="Let each finish its current run first.")] = False,
     wait: Annotated[bool, typer.Option(help="Wait until they have stopped.")] = True,
     as_json: AsJson = False,

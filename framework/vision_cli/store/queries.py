@@ -27,6 +27,11 @@ _PLAIN = [f.name for f in fields(Run) if f.name in runs.c and f.name != "results
 _CHUNK = 500
 
 
+def _within_ids(number: int) -> int:
+    """The database refuses a number that its column cannot hold, so ask for one that no run has."""
+    return number if 0 < number <= MAX_ID else 0
+
+
 @dataclass(frozen=True)
 class Filter:
     """Which runs to list. Children are left out unless `parent` or `children` asks for them."""
@@ -58,7 +63,7 @@ class Filter:
         if self.older_than is not None:
             found.append(runs.c.created_at < datetime.now(UTC) - self.older_than)
         if self.parent is not None or not self.children:
-            found.append(runs.c.parent_id == self.parent)
+            found.append(runs.c.parent_id == (self.parent and _within_ids(self.parent)))
         return found
 
 
@@ -106,7 +111,7 @@ class Store:
         return known[str(reference)]
 
     def row(self, connection: Connection, run_id: int, *, lock: bool = False) -> Row[Any]:
-        query = select(runs).where(runs.c.id == (run_id if 0 < run_id <= MAX_ID else 0))
+        query = select(runs).where(runs.c.id == _within_ids(run_id))
         found = connection.execute(query.with_for_update(key_share=True) if lock else query).first()
         if found is None:
             raise VisionError(f"There is no run {run_id}. See `vision-cli runs list`.")
@@ -133,7 +138,7 @@ class Store:
         offset: int = 0,
     ) -> list[Run]:
         """Newest first, or best first by a metric. Runs without that metric come last."""
-        query = select(runs.c.id).where(*which.conditions())
+        query, limit = select(runs.c.id).where(*which.conditions()), limit and min(limit, MAX_ID - offset)
         with self.database.read() as connection:
             if sort in (None, "id"):
                 ordered = query.order_by(runs.c.id if reverse else runs.c.id.desc())

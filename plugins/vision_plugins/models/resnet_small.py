@@ -1,12 +1,17 @@
 """A small residual network that trains from scratch in seconds."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from torch import Tensor, nn
 
 from vision_cli import DataSummary, model_plugin
+
+Activation = Callable[[], nn.Module]
+_ACTIVATIONS: dict[str, Activation] = {"relu": partial(nn.ReLU, inplace=True), "gelu": nn.GELU}
 
 
 class Residual(nn.Module):
@@ -23,20 +28,18 @@ def _conv(before: int, after: int, kernel: int = 3, stride: int = 1) -> nn.Conv2
     return nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
 
 
-def _norm_relu(channels: int) -> list[nn.Module]:
-    return [nn.BatchNorm2d(channels), nn.ReLU(inplace=True)]
-
-
-def _pooled(before: int, after: int) -> nn.Module:
+def _pooled(before: int, after: int, activation: Activation) -> nn.Module:
     """Pooling before the norm leaves it a quarter of the work."""
-    residual = Residual(nn.Sequential(_conv(after, after), *_norm_relu(after)))
-    return nn.Sequential(_conv(before, after), nn.MaxPool2d(2, ceil_mode=True), *_norm_relu(after), residual)
+    residual = Residual(nn.Sequential(_conv(after, after), nn.BatchNorm2d(after), activation()))
+    pool = nn.MaxPool2d(2, ceil_mode=True)
+    return nn.Sequential(_conv(before, after), pool, nn.BatchNorm2d(after), activation(), residual)
 
 
-def _strided(before: int, after: int) -> nn.Module:
-    body = [_conv(before, after, stride=2), *_norm_relu(after), _conv(after, after), nn.BatchNorm2d(after)]
+def _strided(before: int, after: int, activation: Activation) -> nn.Module:
+    first = [_conv(before, after, stride=2), nn.BatchNorm2d(after), activation()]
+    body = nn.Sequential(*first, _conv(after, after), nn.BatchNorm2d(after))
     shortcut = nn.Sequential(_conv(before, after, 1, 2), nn.BatchNorm2d(after))
-    return nn.Sequential(Residual(nn.Sequential(*body), shortcut), nn.ReLU(inplace=True))
+    return nn.Sequential(Residual(body, shortcut), activation())
 
 
 class SmallResNet(nn.Module):
@@ -65,15 +68,17 @@ def resnet_small(
     img_size: int,
     width: Annotated[int, Field(ge=2, le=1024)] = 32,
     blocks: Literal["pooled", "strided"] = "pooled",
+    activation: Literal["relu", "gelu"] = "relu",
 ) -> nn.Module:
     """A small residual net, trained from scratch, for any image size."""
     widths = [width // 2, width, 2 * width, 4 * width]
     head = nn.Linear(widths[-1], num_classes)
+    block, after_norm = _strided if blocks == "strided" else _pooled, _ACTIVATIONS[activation]
     if blocks == "strided":
-        stem = nn.Sequential(_conv(in_channels, widths[0]), *_norm_relu(widths[0]))
-        return SmallResNet(stem, list(map(_strided, widths, widths[1:])), head)
-    # Larger images are taken in larger patches, so that the last stage still sees much of the picture.
-    stride = max(1, img_size // 48)
-    stem = nn.Sequential(nn.Conv2d(in_channels, widths[0], 2 * stride, stride), nn.ReLU(inplace=True))
-    nn.init.zeros_(head.weight)
-    return SmallResNet(stem, list(map(_pooled, widths, widths[1:])), head)
+        stem = nn.Sequential(_conv(in_channels, widths[0]), nn.BatchNorm2d(widths[0]), after_norm())
+    else:
+        # Larger images are taken in larger patches, so that the last stage still sees much of the picture.
+        stride = max(1, img_size // 48)
+        stem = nn.Sequential(nn.Conv2d(in_channels, widths[0], 2 * stride, stride), nn.ReLU(inplace=True))
+        nn.init.zeros_(head.weight)
+    return SmallResNet(stem, [block(before, after, after_norm) for before, after in pairwise(widths)], head)
