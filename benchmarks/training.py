@@ -55,7 +55,7 @@ def _race_on_cifar10(bench: Bench, job: str, config: str, peers: Peers) -> None:
 
 def cifar10(bench: Bench) -> None:
     """CIFAR-10 to 86.5%, against Lightning with the same net."""
-    peer: list[object] = ["lightning_small", "CIFAR10", bench.data / "torchvision", 8, 0.02]
+    peer: list[object] = ["lightning_small", "CIFAR10", bench.data / "torchvision", 6, 0.012]
     peers = {"Lightning, bf16": (3.0, [*peer, "bf16-mixed"]), "Lightning, fp32": (5.0, [*peer, "32-true"])}
     _race_on_cifar10(bench, "cifar10", "cifar10_fast.toml", peers)
 

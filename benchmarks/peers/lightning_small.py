@@ -49,7 +49,7 @@ def loader(train: bool, part: int | None, steps: list[object]) -> DataLoader:
     # On a CPU, loader processes would only take cores from the net.
     workers = min(8, os.cpu_count() or 1) if torch.cuda.is_available() else 0
     return DataLoader(
-        data, 256, part == 0, num_workers=workers, persistent_workers=bool(workers), pin_memory=bool(workers)
+        data, 128, part == 0, num_workers=workers, persistent_workers=bool(workers), pin_memory=bool(workers)
     )
 
 

@@ -1,5 +1,7 @@
 """The `vision-cli` command."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -58,6 +60,9 @@ def _with_plain_help(command: Any) -> Any:
 
 
 def main() -> None:
+    # Imports and long listings make millions of objects and little garbage. Looking for it took a third of the time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Class names must survive a bare locale.
     try:

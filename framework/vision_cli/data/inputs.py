@@ -13,7 +13,7 @@ from typing import Any
 
 from vision_cli.data import decode
 from vision_cli.data.files import find_images
-from vision_cli.data.parallel import spread
+from vision_cli.data.parallel import spread, spread_images
 from vision_cli.registry.contracts import Skipped
 
 _AHEAD_BYTES, _AHEAD_IMAGES = 2**27, 1024
@@ -24,11 +24,16 @@ class Inputs:
     """One input or many. A folder stands for all its images, but for those in the folders to `ignore`."""
 
     def __init__(self, images: Any, rule: decode.DecodeRule, ignore: Sequence[Path] = ()) -> None:
-        # Counting a generator first would hold all its images in memory.
-        items = _expand(images, ignore) if isinstance(images, Iterator) else list(_expand(images, ignore))
-        self.total = len(items) if isinstance(items, list) else 0
-        self._rest, self._ready = spread(partial(_decoded, rule), items), deque[Named]()
+        work, self._ready = partial(_decoded, rule), deque[Named]()
         self._most_ahead = min(_AHEAD_IMAGES, _AHEAD_BYTES // (rule.size**2 * rule.channels))
+        if isinstance(images, Iterator):  # Counting it first would hold all its images in memory.
+            self.total, self._rest = 0, spread(lambda item: work(*item), _expand(images, ignore))
+        else:
+            items = list(_expand(images, ignore))
+            # In two parts, so that no process is forked while `decoding_ahead` runs beside an import.
+            parts = filter(None, (items[: self._most_ahead], items[self._most_ahead :]))
+            self.total = len(items)
+            self._rest = (named for part in parts for named in spread_images(work, *zip(*part, strict=True)))
 
     def __iter__(self) -> Iterator[Named]:
         while self._ready:
@@ -55,25 +60,24 @@ class Inputs:
         filling.result()
 
 
-def _expand(images: Any, ignore: Sequence[Path]) -> Iterator[tuple[str, Any]]:
+def _expand(images: Any, ignore: Sequence[Path]) -> Iterator[tuple[Any, str]]:
     """Images with names: their paths, or their positions if they have none."""
     single = isinstance(images, str | bytes) or not isinstance(images, Iterable) or getattr(images, "ndim", 4) < 4
     for position, image in enumerate([images] if single else images):
         if not isinstance(image, str | os.PathLike):
-            yield f"#{position}", image
+            yield image, f"#{position}"
         elif not os.path.isdir(image):
-            yield os.fspath(image), image
+            yield image, os.fspath(image)
         else:
             tree = find_images(Path(image), ignore)
             if not tree.folders:
-                yield os.fspath(image), Skipped("", "a folder with no images")
+                yield Skipped("", "a folder with no images"), os.fspath(image)
             for folder in sorted(tree.folders):
                 yield from ((path, path) for path, _ in tree.files(folder))
-            yield from ((os.path.join(image, item.path), item) for item in tree.skipped)
+            yield from ((item, os.path.join(image, item.path)) for item in tree.skipped)
 
 
-def _decoded(rule: decode.DecodeRule, item: tuple[str, Any]) -> Named:
-    name, image = item
+def _decoded(rule: decode.DecodeRule, image: Any, name: str) -> Named:
     try:
         return name, image.reason if isinstance(image, Skipped) else decode.decode(decode.read(image), rule)
     except decode.Unreadable as error:

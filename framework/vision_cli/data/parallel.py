@@ -13,6 +13,7 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPool
 from itertools import islice
 from typing import Any, TypeVar
 
+from vision_cli.registry.contracts import Skipped
 from vision_cli.settings import usable_cores
 
 Result = TypeVar("Result")
@@ -23,6 +24,7 @@ _WORTH_THREADS_SECONDS = 0.0002
 _WORTH_PROCESSES_SECONDS = 0.001
 _WORTH_PROCESSES_FILES = 4096
 _TRIAL_ITEMS = 32
+_FILES = (str, os.PathLike, Skipped)
 
 
 def spread(work: Callable[..., Result], *columns: Iterable[Any]) -> Iterator[Result]:
@@ -47,11 +49,11 @@ def spread_images(work: Callable[..., Result], images: Sequence[Any], *columns: 
     processes = min(usable_cores(), 8)  # More would wait for this one to take their results.
     can_fork = sys.platform == "linux" and processes > 1 and not multiprocessing.current_process().daemon
     # Only paths: a plugin's own loader may hold an open file, which forks would share.
-    many_files = len(images) >= _WORTH_PROCESSES_FILES and all(isinstance(i, str | os.PathLike) for i in images)
+    many_files = len(images) >= _WORTH_PROCESSES_FILES and all(isinstance(image, _FILES) for image in images)
     if not (can_fork and many_files and _nearly_all_quick(work, images, *columns)):
         return spread(work, images, *columns)
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _serve_quietly)
-    return _in_pool(pool, work, zip(images, *columns, strict=True), 256, 2 * processes)
+    return _in_pool(pool, work, zip(images, *columns, strict=True), 128, processes + 2)
 
 
 def _nearly_all_quick(work: Callable[..., object], *columns: Sequence[Any]) -> bool:

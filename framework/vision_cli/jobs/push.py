@@ -3,11 +3,12 @@
 import hashlib
 import os
 import tarfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from vision_cli.data.files import walk
-from vision_cli.data.parallel import spread
+from vision_cli.data.parallel import spread_images
 from vision_cli.data.progress import Progress
 from vision_cli.data.sources import ARCHIVE_SUFFIXES
 from vision_cli.errors import VisionError
@@ -22,8 +23,13 @@ class Pushed:
     uploaded: bool
 
 
-def _digest(path: Path) -> bytes:
-    with open(path, "rb") as file:
+def _files(folder: Path) -> Iterator[tuple[str, str]]:
+    for parts, entries in walk(folder):
+        yield from (("/".join((*parts, entry.name)), entry.path) for entry in entries if os.path.isfile(entry))
+
+
+def _digest(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
         return hashlib.file_digest(file, "sha256").digest()
 
 
@@ -33,12 +39,12 @@ def push(source: Path, artifacts: Artifacts, progress: Progress) -> Pushed:
         raise VisionError(
             f"{source} is not a folder or an archive. For a table, push the folder that holds it and its images."
         )
-    paths = [source] if suffix else [Path(f) for _, files in walk(source) for f in files if os.path.isfile(f)]
+    files = {".": str(source)} if suffix else dict(_files(source))
+    names, paths = list(files), list(files.values())
     if not paths:
         raise VisionError(f"There are no files in {source}.")
-    names = [path.relative_to(source).as_posix() for path in paths]
-    content, stamps = hashlib.sha256(), [path.stat() for path in paths]
-    for done, (name, digest) in enumerate(zip(names, spread(_digest, paths), strict=True)):
+    content, stamps = hashlib.sha256(), list(map(os.stat, paths))
+    for done, (name, digest) in enumerate(zip(names, spread_images(_digest, paths), strict=True)):
         progress("hashing", done, len(paths))
         content.update(os.fsencode(name) + b"\0" + digest)
 
@@ -52,7 +58,7 @@ def push(source: Path, artifacts: Artifacts, progress: Progress) -> Pushed:
                         progress("uploading", archive.tell(), stamps[0].st_size)
                         file.write(block)
             else:
-                with tarfile.open(fileobj=file, mode="w|", bufsize=2**20) as tar:
+                with tarfile.open(fileobj=file, mode="w|", format=tarfile.GNU_FORMAT) as tar:
                     for done, (path, name, stamp) in enumerate(zip(paths, names, stamps, strict=True)):
                         progress("uploading", done, len(paths))
                         member = tarfile.TarInfo(name)
@@ -60,7 +66,7 @@ def push(source: Path, artifacts: Artifacts, progress: Progress) -> Pushed:
                         with open(path, "rb") as data:
                             tar.addfile(member, data)
             for path, stamp in zip(paths, stamps, strict=True):
-                if path.stat().st_ctime_ns != stamp.st_ctime_ns:
+                if os.stat(path).st_ctime_ns != stamp.st_ctime_ns:
                     raise VisionError(f"{path} changed during the upload. Push again.")
     location = artifacts.location(target)
     url = location if artifacts.remote else f"file://{location}"

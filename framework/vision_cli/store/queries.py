@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime, timedelta
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Self
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, Table, exists, func, insert, select
@@ -170,11 +172,10 @@ class Store:
 
     def _load(self, connection: Connection, ids: list[int]) -> list[Run]:
         def by_run(table: Table, *columns: str, key: str = "run_id") -> dict[int, list[Any]]:
-            grouped = defaultdict(list)
             query = select(table.c[key], *(table.c[name] for name in columns)).where(table.c[key].in_(ids))
-            for run_id, *values in connection.execute(query.order_by(table.c[columns[0]])):
-                grouped[run_id].append(values if len(values) > 1 else values[0])
-            return grouped
+            rows = connection.execute(query.order_by(table.c[key], table.c[columns[0]])).all()
+            values = itemgetter(*range(1, len(columns) + 1))
+            return defaultdict(list, {run: list(map(values, group)) for run, group in groupby(rows, itemgetter(0))})
 
         lapsed = (runs.c.lease_until < self.database.now).label("lapsed")
         query = select(*(runs.c[name] for name in _PLAIN), lapsed).where(runs.c.id.in_(ids))
@@ -184,7 +185,7 @@ class Store:
         children = by_run(runs, "id", key="parent_id")
 
         def record(row: Row[*tuple[Any, ...]]) -> Run:
-            values: dict[str, Any] = {name: getattr(row, name) for name in _PLAIN} | {
+            values: dict[str, Any] = dict(zip(_PLAIN, row, strict=False)) | {
                 "status": Status(row.status),
                 "config": row.config or row.request,
                 "provenance": row.provenance or {},
