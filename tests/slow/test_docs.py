@@ -38,7 +38,7 @@ def environment_with(folder, wanted):
 def user(tmp_path_factory):
     """Runs shell text as someone with the wheel installed, a folder of photos and one trained run."""
     top = tmp_path_factory.mktemp("user")
-    bin_folder = environment_with(top / "env", lambda name: "vision_cli" not in name)
+    bin_folder = environment_with(top / "env", lambda name: "vision_cli" not in name and not name.startswith("vision_"))
     shell, work = Shell(top / "home"), colour_folder(top / "work/photos").parent
     put(work / "more-photos", *(f"{colour}/new{n}.png" for colour in ("red", "green", "blue") for n in range(8)))
     variables = os.environ | shell.variables | {"PATH": f"{bin_folder}:{os.environ['PATH']}", "PYTHONPATH": ""}

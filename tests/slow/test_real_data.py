@@ -34,6 +34,7 @@ def test_trashnet_reaches_84_percent_and_predict_gives_the_recorded_labels(visio
         ("ants_bees", "hymenoptera", [], 0.93),
         ("ants_bees", "hymenoptera", ["--plugin", "convnext_tiny"], 0.97),
         ("mnist_lenet", "torchvision", [], 0.992),
+        ("cifar10_fast", "cifar10", ["--dataset", "folder"], 0.855),
         ("cifar10_cnn", "cifar10", ["--dataset", "folder"], 0.57),
     ],
 )
@@ -42,6 +43,11 @@ def test_each_recipe_reaches_its_accuracy(vision, real_data, example, data, word
         "submit", "train", "--config", EXAMPLES / f"{example}.toml", "--data", real_data / data, *words
     )["metrics"]
     assert (metrics["test_accuracy"] or metrics["val_accuracy"]) >= least
+
+
+def test_the_gpu_recipe_runs_on_a_cpu_too(vision, colours):
+    words = ("--config", EXAMPLES / "cifar10_94.toml", "--data", colours, "--dataset", "folder", "--epochs", 2)
+    assert vision.json("submit", "train", *words)["config"]["model"]["width"] == 128
 
 
 def test_the_dogs_and_cats_recipe_runs_on_any_folder_named_that_way(vision, tmp_path):

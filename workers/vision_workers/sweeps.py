@@ -9,6 +9,7 @@ from vision_cli.errors import VisionError, plural
 from vision_cli.jobs import families, leases
 from vision_cli.jobs.search import Tried, next_point, request_for
 from vision_cli.jobs.workers import live_workers
+from vision_cli.reports.formats import shown_metric
 from vision_cli.reports.leaderboard import Leaderboard, leaderboard
 from vision_cli.spec import EvalSpec, divide_sweep
 from vision_cli.store import tables
@@ -48,7 +49,7 @@ def run_sweep_step(attempt: Attempt) -> None:
             leases.log(connection, run.id, f"Searching {plural(wanted, 'trial')} by {options.method}.")
         for entry in sorted(news, key=lambda entry: entry.run):
             settings = " ".join(f"{key}={value}" for key, value in entry.settings.items() if value is not None)
-            result = entry.error or ("no score" if entry.score is None else f"{board.metric} {entry.score:.4f}")
+            result = entry.error or f"{board.metric} {shown_metric(board.metric, entry.score)}"
             leases.log(
                 connection,
                 run.id,

@@ -114,7 +114,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         for text, width, right in zip(row, widths, numeric, strict=True):
             padding = " " * (width - cell_len(text))
             styled = (
-                typer.style(text, fg=_COLOURS.get(text), bold=not number) if not number or text in _COLOURS else text
+                typer.style(text, fg=_COLOURS.get(text), bold=not number)
+                if text in _COLOURS or (text and not number)
+                else text
             )
             line.append(padding + styled if right else styled + padding)
         typer.echo("  ".join(line).rstrip())

@@ -73,14 +73,10 @@ def describe(client: "Client", run: "Run") -> None:
     }
     say(f"Run {run.id} ({run.kind})")
     _fields(facts)
-    history = client.history(run.id)
-    for name in ("train_loss", "val_loss", "train_accuracy", "val_accuracy") if len(history) > 1 else ():
-        if values := [epoch[name] for epoch in history if name in epoch]:
-            ends = [f"{v:.3f}" if "loss" in name else percent(v) for v in (values[0], values[-1])]
-            _fields({name.replace("_", " ").capitalize(): f"{_sparkline(values)}  {ends[0]} to {ends[1]}"})
     if run.skipped:
         named = some([f"{item['path']} ({item['reason']})" for item in run.skipped], 3)
         _fields({"Left out": f"{named}. All: {command('runs', 'show', run.id, '--skipped')}"})
+    _curves(client.history(run.trained_by))
     _children(client, run)
     _scores(run)
     _classes(run, always=True)
@@ -121,6 +117,17 @@ def _fields(facts: dict[str, Any]) -> None:
     for name, value in facts.items():
         if value:
             say(f"  {name:<15} {value}")
+
+
+def _curves(history: list[dict[str, float]]) -> None:
+    if len(history) < 2:
+        return
+    say("\nBy epoch")
+    for name in ("train_loss", "val_loss", "train_accuracy", "val_accuracy"):
+        if values := [epoch[name] for epoch in history if name in epoch]:
+            first, last = shown_metric(name, values[0]), shown_metric(name, values[-1])
+            _fields({name.replace("_", " ").capitalize(): f"{_sparkline(values)}  {first} to {last}"})
+    say()
 
 
 def _sparkline(values: Sequence[float], width: int = 40) -> str:
