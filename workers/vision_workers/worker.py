@@ -15,7 +15,7 @@ from typing import Any
 
 from sqlalchemy import delete, select
 
-from vision_cli.errors import VisionError
+from vision_cli.errors import VisionError, plural
 from vision_cli.jobs import broker, leases
 from vision_cli.jobs.local import slot_lock
 from vision_cli.jobs.locks import is_held, lock_path, try_lock
@@ -59,13 +59,8 @@ class Worker:
             broker.wake(self.settings, self.slot.queues, times=0)
         except broker.BrokerDown as error:
             log.warning("%s Runs will still start, within %g s.", error, self.settings.sweep_seconds)
-        log.info(
-            "Worker %s is ready: %s, %d threads, queues %s",
-            self.name,
-            self.slot.label,
-            self.slot.threads,
-            ", ".join(self.slot.queues),
-        )
+        threads, queues = plural(self.slot.threads, "thread"), ", ".join(self.slot.queues)
+        log.info("Worker %s is ready: %s, %s, queues %s", self.name, self.slot.label, threads, queues)
         keeper = threading.Thread(target=self._keep_house)
         keeper.start()
         try:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from vision_cli.store.records import Run
 
 _MOST_CLASS_ROWS, _MOST_MATRIX_COLUMNS = 30, 15
+_BRIEF_WAIT_SECONDS = 3  # A worker needs a moment to start or to claim, which is not worth a message.
 _SPARKS = "▁▂▃▄▅▆▇█"
 
 
@@ -23,17 +25,17 @@ def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = F
     """Show the log and the progress until the run ends, then its result. Exits 0 only on success."""
     if foreground:  # The terminal sends Ctrl-C to the job too, which checkpoints and ends as cancelled.
         signal.signal(signal.SIGINT, lambda *_: None)
-    told = None
+    told, reason, since = None, None, 0.0
     try:
         with progress_line(plain=foreground) as progress:
             for run, texts in client.follow(run_id):
                 for text in texts:
                     tell(text)
-                # A local worker needs a moment to appear, which is not worth a message.
-                expected = (client.settings.embedded and run.queue == "default") or foreground
-                if run.waiting_for not in (None, told) and not (expected and "paused" not in str(run.waiting_for)):
-                    told, cure = run.waiting_for, f" To start one: {command('worker', '--queue', run.queue)}"
-                    tell(f"Waiting: {told}.{cure if 'on queue' in str(told) else ''}")
+                if run.waiting_for != reason:
+                    reason, since = run.waiting_for, time.monotonic()
+                if reason not in (None, told) and time.monotonic() - since > _BRIEF_WAIT_SECONDS:
+                    told, cure = reason, f" To start one: {command('worker', '--queue', run.queue)}"
+                    tell(f"Waiting: {reason}.{cure if 'on queue' in str(reason) else ''}")
                 step = run.progress or {"phase": run.state, "done": 0, "total": 0}
                 progress("stalled" if run.stalled else step["phase"], step["done"], step["total"])
     except KeyboardInterrupt:

@@ -113,7 +113,7 @@ def explain(database: Database, settings: Settings, listed: list[Run]) -> list[R
             "queue": f"no worker on queue '{run.queue}'",
             "plugin": f"no worker with plugin {' and '.join(filter(None, (run.plugin, run.dataset)))}",
             "device": f"no worker with {plural(run.gpus, 'GPU') if run.device == 'cuda' else 'its device'}",
-            None: f"number {places.get(run.id)} in line",
+            None: f"number {places.get(run.id, 1)} in line",
         }[unmet[run.id]]
 
     names = {worker.name for worker in live}

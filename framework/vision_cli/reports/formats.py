@@ -1,5 +1,6 @@
 """Numbers and names as the terminal and the pages show them."""
 
+import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -26,4 +27,7 @@ def duration(seconds: float | None) -> str:
 def data_name(run: "Run") -> str | None:
     """The folder's or file's name where the plugin only reads a layout, and otherwise the plugin's."""
     general = run.dataset in (None, "folder", "table", "filenames")
-    return run.config["data"].rstrip("/").rpartition("/")[2] if general and run.config.get("data") else run.dataset
+    if not (general and run.config.get("data")):
+        return run.dataset
+    # What `data push` uploads is named by its digest, of which the start is enough.
+    return re.sub(r"^([0-9a-f]{8})[0-9a-f]{24}\.", r"\1.", run.config["data"].rstrip("/").rpartition("/")[2])

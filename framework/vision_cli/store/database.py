@@ -50,7 +50,9 @@ class Database:
 
     @property
     def address(self) -> str:
-        return str(self.url.database) if self.engine.name == "sqlite" else redact(str(self.url))
+        return (
+            str(self.url.database) if self.engine.name == "sqlite" else redact(str(self.url).replace("+psycopg", "", 1))
+        )
 
     @contextmanager
     def read(self, *, _writing: bool = False) -> Iterator[Connection]:
