@@ -93,7 +93,7 @@ def test_an_unreachable_database_is_named_without_its_password(shells, tmp_path)
     said = shells(VISION_DATABASE_URL="postgresql://me:secret@127.0.0.1:1/x", **urls).refuses(
         "submit", "train", "--plugin", "tiny"
     )
-    assert "Cannot use the database at postgresql+psycopg://me:***@127.0.0.1:1/x" in said
+    assert "Cannot use the database at postgresql://me:***@127.0.0.1:1/x" in said
     assert "secret" not in said
 
 

@@ -32,7 +32,7 @@ class Dispatcher:
             self._started.append(subprocess.Popen(command, env=local.environment() | self._settings.environment()))
             return self._store.run(run_id)
         database = self._store.database
-        started = local.start_workers(database, self._settings, row, renew=True)
+        started = local.start_workers(database, self._settings, row)
         self._started += started
         if row.local and not started and {bool(w.stop) for w in live_workers(database, self._settings)} == {True}:
             log.warning("The local worker is stopping. `vision-cli runs watch %d` will start another.", run_id)

@@ -38,6 +38,7 @@ def cancel(store: Store, run_id: int, *, force: bool) -> None:
 
 
 def resume(store: Store, settings: Settings, run_id: int) -> None:
+    local.retire_stale(store.database, settings)
     with store.database.write() as connection:
         *children, row = locked_family(store, connection, run_id)
         if row.status not in (Status.FAILED, Status.CANCELLED):

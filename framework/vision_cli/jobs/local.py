@@ -17,7 +17,7 @@ from sqlalchemy import Row
 from vision_cli.errors import VisionError
 from vision_cli.jobs.locks import is_held, require_posix, try_lock
 from vision_cli.jobs.slots import Slot, make_slots
-from vision_cli.jobs.workers import Worker, life_lock, live_workers, stop_workers, unmet_needs
+from vision_cli.jobs.workers import life_lock, live_workers, stop_workers, unmet_needs
 from vision_cli.settings import Settings
 from vision_cli.store.database import Database
 
@@ -87,8 +87,9 @@ def log_path(settings: Settings) -> Path:
     return settings.folder() / "worker.log"
 
 
-def _retire_stale(database: Database, settings: Settings, live: list[Worker]) -> None:
-    """An idle worker that began with other credentials or settings would fail or stall a run with them."""
+def retire_stale(database: Database, settings: Settings) -> None:
+    """Stop idle workers that began with other credentials or settings, before there is a run for them to take."""
+    live = live_workers(database, settings) if settings.embedded else []
     idle = [w for w in live if w.slot.local and w.slot.queues == [DEFAULT_QUEUE] and w.run is None]
     if stale := [worker.name for worker in idle if worker.slot.shell != shell_digest()]:
         with suppress(VisionError):
@@ -98,9 +99,7 @@ def _retire_stale(database: Database, settings: Settings, live: list[Worker]) ->
             time.sleep(0.05)
 
 
-def start_workers(
-    database: Database, settings: Settings, run: Row[Any], *, renew: bool = False
-) -> list[subprocess.Popen[bytes]]:
+def start_workers(database: Database, settings: Settings, run: Row[Any]) -> list[subprocess.Popen[bytes]]:
     """Start whichever of a local run's workers are missing. Call this after the run is committed.
 
     A worker that is about to exit lets go of its slot and then looks at the queue again, so either it sees
@@ -108,12 +107,9 @@ def start_workers(
     """
     if run.local is None or run.queue != DEFAULT_QUEUE:
         return []
-    live = live_workers(database, settings)
-    by_hand = [worker for worker in live if not worker.slot.local and not worker.stop]
+    by_hand = [worker for worker in live_workers(database, settings) if not worker.slot.local and not worker.stop]
     if unmet_needs(database, by_hand, [run.id])[run.id] is None:
         return []
-    if renew:
-        _retire_stale(database, settings, live)
     started = []
     for slot in (Slot(**values) for values in run.local["slots"]):
         # The worker inherits the lock, so many submits at once still start only one.

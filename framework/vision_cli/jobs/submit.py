@@ -144,6 +144,8 @@ class Submission:
         values |= {"plugin": plugin, "dataset": request.get("dataset")}
         if foreground or (self.settings.embedded and not self.only_on_workers):
             values |= local.describe_submitter(local.local_slots(device, place.gpus, queue))
+        if queue == local.DEFAULT_QUEUE:
+            local.retire_stale(self.store.database, self.settings)
         with self.store.database.write() as connection:
             return insert_run(connection, values, place.tag)
 
