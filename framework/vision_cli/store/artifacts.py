@@ -80,7 +80,9 @@ class Artifacts:
         with reaching("list", self.location(folder)):
             found = self._files.find(self.location(folder), detail=True)
             base = self._files._strip_protocol(self.root) + "/"
-            return {name.removeprefix(base): info["size"] for name, info in found.items()}
+            # Some S3 servers list empty folders too.
+            files = {name: info for name, info in found.items() if info["type"] != "directory" and name[-1] != "/"}
+            return {name.removeprefix(base): info["size"] for name, info in files.items()}
 
     def delete(self, path: str) -> None:
         with reaching("delete", self.location(path)), suppress(FileNotFoundError):
