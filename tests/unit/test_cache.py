@@ -124,3 +124,12 @@ def test_builds_at_once_killed_builds_and_damaged_packs_leave_the_right_pixels(c
     os.truncate(pack, pack.stat().st_size // 2)
     plan = plan_of(colours, img_size=128)
     assert (all_pixels(plan) == fresh_pixels(plan)).all()
+
+
+def test_a_pack_that_lost_some_bytes_is_decoded_again(tmp_path):
+    plan_of(colour_folder(tmp_path, 4))
+    [pack] = Cache(load_settings()).path("pixels").iterdir()
+    # A whole image's worth, so that the remaining digests still lie where a shorter pack's would.
+    pack.write_bytes(pack.read_bytes()[8 * 8 * 3 : -8])
+    plan = plan_of(tmp_path)
+    assert (all_pixels(plan) == fresh_pixels(plan)).all()

@@ -7,11 +7,13 @@ import torch
 from support.engine import Record, fit, plan_of
 from support.images import colour_folder, put
 from vision_cli import Predictor, VisionError
+from vision_cli.data.split import VAL
 from vision_cli.engine.events import Stopped
 from vision_cli.engine.optimizers import Muon, make_optimizers
 from vision_cli.engine.schedules import rate_factor
 from vision_cli.inference.network import build_module
 from vision_cli.spec import TrainSpec
+from vision_cli.tasks.calibration import fit_temperature
 
 SHAPES = {"dataset": "shapes", "dataset_options": {"count": 120, "size": 8}}
 
@@ -216,3 +218,14 @@ def test_plateau_follows_torch_s():
             rate_factor(TrainSpec(schedule="plateau", gamma=0.5, patience=1), 0, 1, losses[:seen]),
             scheduler.get_last_lr()[0],
         )
+
+
+def test_the_temperature_is_fitted_on_validation_and_predictions_use_it(tmp_path):
+    options = {"dataset": "shapes", "dataset_options": {"count": 900, "size": 16}, "label_smoothing": 0.5}
+    record = fit(**options, batch_size=32)
+    outcome, dataset = record.outcome, record.plan.dataset
+    assert outcome.temperature == fit_temperature(outcome.logits["val"], dataset.targets[dataset.rows(VAL)])
+    assert abs(outcome.temperature - 1) > 0.1
+    predicted = Predictor(record.save(tmp_path / "m")).predict(list(dataset.catalog.images[dataset.rows(VAL)]))
+    recorded = [row.confidence for row in outcome.predictions["val"]]
+    assert [prediction.confidence for prediction in predicted] == pytest.approx(recorded, abs=1e-5)

@@ -84,3 +84,11 @@ def test_init_never_unpickles_code(colours, tmp_path):
 def test_a_small_set_of_photos_points_to_a_pretrained_plugin(tmp_path, colours):
     assert "--plugin resnet18" in fit(dataset="shapes", dataset_options={"count": 12, "size": 64}).outcome.notes[-1]
     assert not any("pretrained" in note for note in fit(colours).outcome.notes)
+
+
+def test_tuning_leaves_batch_norm_s_statistics_alone_unless_told_otherwise(colours):
+    def moved(**options):
+        return fit(colours, plugin="pretrained", epochs=1, **options).weights()["body.1.running_mean"].any()
+
+    assert not moved()
+    assert moved(fixed_norm=False)
