@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from vision_cli.data.progress import Progress, silent
 from vision_cli.errors import VisionError
 from vision_cli.jobs import cleanup, lifecycle, references
-from vision_cli.jobs.dispatch import POLL_SECONDS, Dispatcher
+from vision_cli.jobs.dispatch import Dispatcher
 from vision_cli.jobs.references import Reference
 from vision_cli.jobs.workers import Worker, explain, live_workers, stop_workers
 from vision_cli.settings import load_settings
@@ -240,7 +240,7 @@ class Client:
             raise VisionError(f"Run {current.id} has already ended: its status is {current.status}.")
         lifecycle.cancel(self.store, current.id, force=current.stalled)
         while not all(member.finished for member in [self.run(current.id), *self.runs(parent=current.id)]):
-            time.sleep(POLL_SECONDS)
+            time.sleep(0.2)
             lifecycle.cancel(self.store, current.id, force=time.monotonic() > deadline)
         return self.run(current.id)
 

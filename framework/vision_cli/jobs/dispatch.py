@@ -16,7 +16,6 @@ from vision_cli.store.queries import Store
 from vision_cli.store.records import Run, Status
 
 log = logging.getLogger("vision")
-POLL_SECONDS = 0.2
 
 
 class Dispatcher:
@@ -48,7 +47,7 @@ class Dispatcher:
             log.warning("%s Run %d is queued all the same, and an idle worker will find it.", error, run_id)
 
     def follow(self, run_id: int) -> Iterator[tuple[Run, list[str]]]:
-        last, looked_for_worker, warned = 0, 0.0, False
+        last, looked_for_worker, warned, began = 0, 0.0, False, time.monotonic()
         while True:
             try:
                 [current] = explain(self._store.database, self._settings, [self._store.run(run_id)])
@@ -67,7 +66,8 @@ class Dispatcher:
                 yield current, [entry.text for entry in entries]
                 if current.finished:
                     return
-            time.sleep(POLL_SECONDS)
+            # Short runs should end promptly, and on a CPU a long one should not share its cores with our questions.
+            time.sleep(min(max((time.monotonic() - began) / 30, 0.1), 0.5))
 
     def _await_last_output(self, run_id: int) -> None:
         """The worker stores the job's last prints a moment after the job records its result."""
