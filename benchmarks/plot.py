@@ -31,8 +31,8 @@ def plot(bench: Bench) -> None:
             axes.set(title=title, xlabel="Seconds", xlim=(0, None))
             axes.yaxis.set_major_formatter(PercentFormatter(1))
             axes.xaxis.set_minor_formatter(NullFormatter())
-            axes.margins(y=0.6)
-            axes.legend(fontsize=8, loc="upper right", ncols=2)
+            axes.set_ylim(top=1.7 * axes.get_ylim()[1] - 0.7 * axes.get_ylim()[0])  # Room for the legend.
+            axes.legend(fontsize=8, loc="upper right", frameon=True, facecolor="none")
         return figure
 
     (ROOT / "docs/accuracy-time.svg").write_bytes(render(draw))

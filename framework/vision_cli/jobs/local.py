@@ -15,6 +15,7 @@ from typing import Any
 from sqlalchemy import Row
 
 from vision_cli.errors import VisionError
+from vision_cli.jobs.leases import anything_for
 from vision_cli.jobs.locks import is_held, require_posix, try_lock
 from vision_cli.jobs.slots import Slot, make_slots
 from vision_cli.jobs.workers import life_lock, live_workers, stop_workers, unmet_needs
@@ -90,8 +91,10 @@ def log_path(settings: Settings) -> Path:
 def retire_stale(database: Database, settings: Settings) -> None:
     """Stop idle workers that began with other credentials or settings, before there is a run for them to take."""
     live = live_workers(database, settings) if settings.embedded else []
-    idle = [w for w in live if w.slot.local and w.slot.queues == [DEFAULT_QUEUE] and w.run is None]
-    if stale := [worker.name for worker in idle if worker.slot.shell != shell_digest()]:
+    free = [w for w in live if w.slot.local and w.slot.queues == [DEFAULT_QUEUE] and w.run is None]
+    # One that is about to claim a run is not idle, and nothing might replace it.
+    stale = [w.name for w in free if w.slot.shell != shell_digest() and not anything_for(database, w.slot, w.plugins)]
+    if stale:
         with suppress(VisionError):
             stop_workers(database, settings, stale, drain=True, wait=False)
         deadline = time.monotonic() + 3

@@ -1,6 +1,7 @@
 """Finding the files that may hold labels. Every layout has to know when one is there."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 SUFFIXES = (".csv", ".tsv", ".xlsx")
@@ -16,5 +17,6 @@ def _holds_guesses(path: Path) -> bool:
     """Saved predictions must never be taken for the truth, unless the user names that very file."""
     if "submission" in path.name.lower():
         return True
-    with open(path, "rb") as file:
+    with suppress(OSError), open(path, "rb") as file:  # Class folders beside an unreadable table still train.
         return file.read(32).startswith((b"path,label,confidence,", b"split,sample,label,predicted,"))
+    return False
