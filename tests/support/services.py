@@ -154,7 +154,7 @@ class S3(Server):
         ports = [
             f"-{part}.port{grpc}={free_port()}" for part in ("master", "volume", "filer") for grpc in ("", ".grpc")
         ]
-        ports += [f"-s3.port={self.port}", f"-s3.port.grpc={free_port()}"]
+        ports += [f"-s3.port={self.port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
         place = ["-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.volumeSizeLimitMB=64", "-volume.max=100"]
         return ["weed", "server", "-s3", "-s3.config=s3.json", "-master.telemetry=false", *place, *ports]
 
