@@ -174,8 +174,9 @@ def test_a_worker_paused_past_its_lease_is_fenced_out_when_it_wakes(scene, unbro
 
 
 def test_a_database_down_for_longer_than_a_lease_costs_no_attempt(scene, unbroken, request):
+    scene.shell.worker("--queue", "other")  # It would reap, if it trusted the leases that lapse in an outage.
+    time.sleep(LEASE)  # It trusts them only after this much contact.
     scene.begin()
-    scene.shell.worker()  # It would reap, if it trusted the leases that lapse in an outage.
     if scene.shell.client.settings.embedded:
         with closing(sqlite3.connect(scene.shell.home / "vision.db", isolation_level=None)) as connection:
             connection.execute("BEGIN EXCLUSIVE")

@@ -150,12 +150,15 @@ class Worker:
         swept = time.monotonic()
         while not self._done():
             try:
+                self._obey()
+                # Read before contact is judged: any later query may sit out a locked database, as leases lapse.
+                with self.database.read() as connection:
+                    now = connection.scalar(select(self.database.now))
                 if abs(time.time() - last_tick) > settings.lease_seconds / 2:
                     contact_since = time.time()
                 last_tick = time.time()
-                self._obey()
                 # After an outage every lease has lapsed, and their owners get a full one in which to renew.
-                reaped = self._reap(trust_leases=last_tick - contact_since > settings.lease_seconds)
+                reaped = self._reap(now if last_tick - contact_since > settings.lease_seconds else None)
                 if (reaped or time.monotonic() - swept > settings.sweep_seconds) and not self._busy.locked():
                     swept = time.monotonic()
                     if not self._check_storage(claiming=bool(self._problem)) and leases.anything_for(
@@ -182,15 +185,15 @@ class Worker:
                 log.warning("The database has been upgraded past this worker, which will now exit.")
                 self._stopping.set()
 
-    def _reap(self, *, trust_leases: bool) -> int:
+    def _reap(self, lapsed_before: float | None) -> int:
         reaped = 0
         if self.settings.embedded:
             with self.database.read() as connection:
                 holders = set(connection.scalars(select(runs.c.worker).where(runs.c.status == Status.RUNNING)))
             if dead := [name for name in holders if not is_held(self.settings, life_lock(name))]:
                 reaped = leases.reap(self.database, self.settings, runs.c.worker.in_(dead), "its worker died")
-        if trust_leases:
-            lapsed = runs.c.lease_until < self.database.now
+        if lapsed_before is not None:
+            lapsed = runs.c.lease_until < lapsed_before
             reaped += leases.reap(self.database, self.settings, lapsed, "its worker stopped answering")
         return reaped
 
