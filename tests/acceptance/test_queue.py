@@ -149,6 +149,8 @@ def test_the_list_says_why_a_run_waits(cluster):
     ]
     assert [run["waiting_for"] for run in cluster.json("runs", "list", "--reverse")] == reasons
     assert "waiting: no worker with plugin big" in cluster("runs", "list")
+    assert [run.unmet for run in cluster.client.runs(reverse=True)] == ["queue", "plugin", "device", None, None]
+    assert "Run 3 is stuck: no worker with 2 GPUs" in cluster.run("doctor").out
     with cluster.client.store.database.write() as connection:
         connection.execute(update(tables.workers).values(live_until=0))
     assert cluster.json("workers", "list") == []
@@ -191,6 +193,7 @@ def test_a_worker_low_on_disk_claims_nothing_and_says_so(fresh, colours):
     run = fresh.json("submit", "train", "--plugin", "tiny", "--data", colours, "--detach")
     assert "low on disk" in until(lambda: "paused" in (why := fresh.client.run(run["id"]).waiting_for) and why)
     assert [worker["state"][:11] for worker in fresh.json("workers", "list")] == ["low on disk"]
+    assert "Check the disk" in fresh.run("doctor").out
 
 
 def test_cancel_keeps_checkpoints_and_resume_ends_with_the_same_weights(vision, colours, tmp_path):

@@ -62,6 +62,17 @@ def test_a_laptop_trains_on_remote_workers_through_s3_and_predicts_from_the_resu
     assert second.start("worker", env={"VISION_ARTIFACTS_URL": "s3://bucket/other"}).wait() == 1
 
 
+def test_a_delete_that_s3_refuses_is_reported(shells, cluster_urls, s3):
+    s3.files().pipe("bucket/kept/runs/1/best.safetensors", b"weights")
+    reader = {"VISION_ARTIFACTS_URL": "s3://bucket/kept", "AWS_ACCESS_KEY_ID": "reader"}
+    code = "from vision_cli import Client; Client().store.artifacts.delete('runs/1')"
+    shell = shells(**cluster_urls | s3.variables | reader)
+    shell("db", "upgrade")
+    deleting = shell.start("-c", code, program=sys.executable)  # s3fs keeps the credentials that it first saw.
+    assert deleting.wait() == 1
+    assert "Cannot delete s3://bucket/kept/runs/1" in deleting.log.read_text()
+
+
 def compose_config(**variables):
     program = need(shutil.which("docker-compose"), "docker-compose")
     command = [program, "--env-file", os.devnull, "--profile", "gpu", "config", "--format", "json"]

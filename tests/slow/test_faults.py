@@ -173,6 +173,15 @@ def test_a_worker_paused_past_its_lease_is_fenced_out_when_it_wakes(scene, unbro
     assert scene.run.attempt == 2
 
 
+def test_stopping_all_workers_reaches_one_that_is_out_of_touch(cluster):
+    worker = cluster.worker(**QUICK)
+    worker.send_signal(signal.SIGSTOP)
+    until(lambda: not cluster.client.workers())
+    cluster("workers", "stop")
+    worker.send_signal(signal.SIGCONT)
+    assert worker.wait(60) == 0
+
+
 def test_a_database_down_for_longer_than_a_lease_costs_no_attempt(scene, unbroken, request):
     scene.shell.worker("--queue", "other")  # It would reap, if it trusted the leases that lapse in an outage.
     time.sleep(LEASE)  # It trusts them only after this much contact.

@@ -1,6 +1,7 @@
 """Real PostgreSQL, Redis and S3 servers on loopback."""
 
 import contextlib
+import json
 import os
 import select
 import shutil
@@ -147,10 +148,12 @@ class S3(Server):
         }
 
     def command(self):
-        (self.folder / "s3.json").write_text(
-            '{"identities": [{"name": "tester", "actions": ["Admin", "Read", "Write", "List"], '
-            f'"credentials": [{{"accessKey": "tester", "secretKey": "{PASSWORD}"}}]}}]}}'
-        )
+        users = {"tester": ["Admin", "Read", "Write", "List"], "reader": ["Read", "List"]}
+        identities = [
+            {"name": name, "actions": actions, "credentials": [{"accessKey": name, "secretKey": PASSWORD}]}
+            for name, actions in users.items()
+        ]
+        (self.folder / "s3.json").write_text(json.dumps({"identities": identities}))
         ports = [
             f"-{part}.port{grpc}={free_port()}" for part in ("master", "volume", "filer") for grpc in ("", ".grpc")
         ]

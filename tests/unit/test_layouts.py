@@ -37,6 +37,19 @@ def test_split_folders_are_recognised_by_their_usual_names(tmp_path, names):
     assert labels(tmp_path) == [(label, split) for label in "ab" for split in ("test", "train", "val")]
 
 
+def test_class_folders_are_read_beside_a_table_that_may_not_be_opened(tmp_path, monkeypatch):
+    def guarded(path, *arguments, opener=io.open, **options):  # Permissions would not stop root.
+        if str(path).endswith("private.csv"):
+            raise PermissionError(path)
+        return opener(path, *arguments, **options)
+
+    put(tmp_path, "a/1.png", "b/2.png")
+    (tmp_path / "private.csv").write_text("file,label\na/1.png,x\nb/2.png,y\n")
+    monkeypatch.setattr("io.open", guarded)
+    monkeypatch.setattr("builtins.open", guarded)
+    assert labels(tmp_path) == [("a", None), ("b", None)]
+
+
 def test_splits_inside_classes_are_respected(tmp_path):
     put(tmp_path, *(f"{label}/{split}/1.png" for split in ("train", "test") for label in "ab"))
     assert labels(tmp_path) == [(label, split) for label in "ab" for split in ("test", "train")]

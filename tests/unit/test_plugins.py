@@ -1,5 +1,6 @@
 import gzip
 import json
+import socket
 import struct
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock, Timeout
 from safetensors.torch import load, save
 from sklearn.linear_model import RidgeClassifier
 from torchvision import datasets
@@ -17,6 +19,7 @@ from support.shell import install
 from vision_cli import DataSummary, Predictor, VisionError, check_plugin, dataset_plugin, samples_from_torch
 from vision_cli.authoring.summary import example_config, example_network
 from vision_cli.registry import discovery
+from vision_cli.registry.options import resolve_options
 
 MODEL = """
 from torch import nn
@@ -86,6 +89,15 @@ def test_resnet_small_takes_any_size(blocks, size, channels):
     plugin = discovery.load("model", "resnet_small")
     config = example_config(plugin, {"blocks": blocks}, img_size=size, channels=channels)
     assert example_network(plugin, config, 5).probe().shape == (2, 5)
+
+
+@pytest.mark.parametrize("arch", ["fbnetc_100", "mobilenetv3_large_100_miil"])  # The second is a deprecated name.
+def test_a_timm_model_is_restored_with_the_layers_that_its_download_had(arch, monkeypatch):
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: None)
+    plugin = discovery.load("model", "timm")
+    options = resolve_options(plugin, {"arch": arch})
+    downloaded, restored = (plugin.function(2, 3, 64, restoring, **options) for restoring in (False, True))
+    assert repr(restored) == repr(downloaded)
 
 
 def test_resnet_small_s_defaults_suit_the_data():
@@ -189,6 +201,18 @@ def test_mnist_is_read_through_torchvision_and_a_failed_download_says_where_file
     )
     assert plan.dataset.classes == list("0123456789")
     assert np.bincount(plan.dataset.splits).tolist() == [30, 10, 10]
+
+
+def test_a_download_keeps_other_runs_out_and_does_not_wait_for_ever(tmp_path, monkeypatch):
+    def download(_self):
+        with pytest.raises(Timeout):
+            FileLock(tmp_path / ".download.lock").acquire(timeout=0)
+        raise TimeoutError(f"after {socket.getdefaulttimeout()} s")
+
+    monkeypatch.setattr(datasets.MNIST, "download", download)
+    with pytest.raises(VisionError, match="Could not download MNIST") as failure:
+        plan_of(tmp_path, dataset="mnist")
+    assert (str(failure.value.__cause__), socket.getdefaulttimeout()) == ("after 60.0 s", None)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ import torch
 from torch import distributed
 
 from vision_cli.data.cache import Cache
+from vision_cli.data.parallel import end_with_parent
 from vision_cli.data.progress import silent
 from vision_cli.engine.events import Listener
 from vision_cli.engine.plan import make_plan
@@ -26,14 +27,6 @@ from vision_cli.spec import TrainSpec
 
 # Long enough for rank 0 to fail by itself, with a message, where all the ranks met the same error.
 _GRACE_SECONDS = 10
-
-
-def _die_with_parent() -> None:
-    """A foreground job has no process group of its own to be ended with."""
-    parent = os.getppid()
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
 
 
 class Ranks:
@@ -65,10 +58,7 @@ class Ranks:
         assert self._folder is not None
         if kind == "cuda":
             torch.cuda.set_device(rank)
-        for name in (
-            "GLOO_SOCKET_IFNAME",
-            "NCCL_SOCKET_IFNAME",
-        ):  # One machine, so nothing listens outside it.
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # One machine, so nothing listens outside it.
             os.environ.setdefault(name, "lo" if os.uname().sysname == "Linux" else "lo0")
         distributed.init_process_group(
             "nccl" if kind == "cuda" else "gloo",
@@ -84,7 +74,7 @@ class Ranks:
             pipe.close()
         for number in (signal.SIGTERM, signal.SIGINT):  # Rank 0 checkpoints, and then ends the rest.
             signal.signal(number, signal.SIG_IGN)
-        threading.Thread(target=_die_with_parent, daemon=True).start()
+        end_with_parent()  # A foreground job has no process group of its own to be ended with.
         try:
             config, init, family, resume, kind, threads = orders.recv()
             torch.set_num_threads(threads)

@@ -23,6 +23,7 @@ _SPARKS = "▁▂▃▄▅▆▇█"
 
 def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = False) -> None:
     """Show the log and the progress until the run ends, then its result. Exits 0 only on success."""
+    usual = signal.getsignal(signal.SIGINT)
     if foreground:  # The terminal sends Ctrl-C to the job too, which checkpoints and ends as cancelled.
         signal.signal(signal.SIGINT, lambda *_: None)
     told, reason, since = None, None, 0.0
@@ -35,7 +36,7 @@ def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = F
                     reason, since = run.waiting_for, time.monotonic()
                 if reason not in (None, told) and time.monotonic() - since > _BRIEF_WAIT_SECONDS:
                     told, cure = reason, f" To start one: {command('worker', '--queue', run.queue)}"
-                    tell(f"Waiting: {reason}.{cure if 'on queue' in str(reason) else ''}")
+                    tell(f"Waiting: {reason}.{cure if run.unmet == 'queue' else ''}")
                 step = run.progress or {"phase": run.state, "done": 0, "total": 0}
                 progress("stalled" if run.stalled else step["phase"], step["done"], step["total"])
     except KeyboardInterrupt:
@@ -44,6 +45,8 @@ def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = F
             f"and `{command('runs', 'cancel', run_id)}` stops it."
         )
         raise typer.Exit(130) from None
+    finally:
+        signal.signal(signal.SIGINT, usual)
     if as_json:
         print_json(run.as_dict())
     if run.status != "succeeded":

@@ -65,17 +65,22 @@ def _nearly_all_quick(work: Callable[..., object], *columns: Sequence[Any]) -> b
     return statistics.quantiles(seconds, n=10)[-1] < _WORTH_PROCESSES_SECONDS
 
 
-def _serve_quietly() -> None:
-    """Leave Ctrl-C and the terminal to the parent, and end when it does, however it ends."""
+def end_with_parent() -> None:
+    """In a child of multiprocessing: exit when the parent does, however it ends."""
 
-    def end_with(parent: Any) -> None:
+    def watch(parent: Any) -> None:
         parent.join()
         os._exit(1)
 
+    threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
+def _serve_quietly() -> None:
+    """Leave Ctrl-C and the terminal to the parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     sys.stdout = sys.stderr = None  # Another thread may have held their locks at the fork.
-    threading.Thread(target=end_with, args=[multiprocessing.parent_process()], daemon=True).start()
+    end_with_parent()
 
 
 def _each(work: Callable[..., Result], chunk: list[tuple[Any, ...]]) -> list[Result]:

@@ -105,7 +105,7 @@ def _workers(settings: Settings, store: Store) -> str:
         settings,
         store.runs(Filter([Status.QUEUED, Status.RUNNING], children=True), limit=500),
     )
-    stuck = [run for run in active if run.stalled or (run.waiting_for and "in line" not in run.waiting_for)]
+    stuck = [run for run in active if run.stalled or run.unmet not in (None, "health")]
     if stuck:
         cure = (
             f"`vision-cli runs watch {stuck[0].id}`"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sqlalchemy import func, select, update
+from sqlalchemy import func, select, true, update
 
 from vision_cli.errors import VisionError, plural, some
 from vision_cli.jobs.leases import FOREGROUND, needs
@@ -69,8 +69,10 @@ def stop_workers(database: Database, settings: Settings, names: Sequence[str], d
         raise VisionError(f"No live worker is named {some(unknown)}. See `vision-cli workers list`.")
     chosen = [worker for worker in live if worker.name in names or not names]
     asked = {worker.name for worker in chosen}
+    # "All" takes in those that an outage or a pause has kept from announcing themselves.
+    order = update(workers).where(workers.c.name.in_(asked) if names else true())
     with database.write() as connection:
-        connection.execute(update(workers).where(workers.c.name.in_(asked)).values(stop="drain" if drain else "now"))
+        connection.execute(order.values(stop="drain" if drain else "now"))
     deadline = time.monotonic() + _STOP_SECONDS
     while wait and (left := asked & {worker.name for worker in live_workers(database, settings)}):
         if not drain and time.monotonic() > deadline:
@@ -96,38 +98,32 @@ def explain(database: Database, settings: Settings, listed: list[Run]) -> list[R
     if all(run.status not in (Status.QUEUED, Status.RUNNING) for run in listed):
         return listed
     live = live_workers(database, settings)
-    queued = {run.id: run for run in listed if run.status == Status.QUEUED}
-    able = [worker for worker in live if not worker.stop and not worker.problem]
-    unmet = unmet_needs(database, able, list(queued)[:10_000])
-    places = _places(database, [run for run in queued.values() if unmet.get(run.id, "") is None])
+    queued = [run.id for run in listed if run.status == Status.QUEUED][:10_000]
+    unmet = unmet_needs(database, [worker for worker in live if not worker.stop and not worker.problem], queued)
+    places = _places(database, [run_id for run_id in queued if unmet[run_id] is None])
+    problems = {queue: worker.problem for worker in live if worker.problem for queue in worker.slot.queues}
+    names = {worker.name for worker in live}
 
-    def reason(run: Run) -> str | None:
+    def explained(run: Run) -> Run:
         if run.id not in unmet:
-            return None
-        troubled = [w.problem for w in live if w.problem and run.queue in w.slot.queues]
-        if unmet[run.id] and troubled:
-            return f"its worker is paused: {troubled[0]}"
-        if run.queue.startswith(FOREGROUND):
-            return "its terminal is starting it"
-        return {
+            gone = settings.embedded and run.status == Status.RUNNING and run.worker not in names
+            return replace(run, stalled=True) if gone else run
+        if run.queue.startswith(FOREGROUND) and run.queue not in problems:
+            return replace(run, waiting_for="its terminal is starting it")
+        need = "health" if unmet[run.id] and run.queue in problems else unmet[run.id]
+        reasons = {
             "queue": f"no worker on queue '{run.queue}'",
             "plugin": f"no worker with plugin {' and '.join(filter(None, (run.plugin, run.dataset)))}",
             "device": f"no worker with {plural(run.gpus, 'GPU') if run.device == 'cuda' else 'its device'}",
+            "health": f"its worker is paused: {problems.get(run.queue)}",
             None: f"number {places.get(run.id, 1)} in line",
-        }[unmet[run.id]]
+        }
+        return replace(run, waiting_for=reasons[need], unmet=need)
 
-    names = {worker.name for worker in live}
-    return [
-        replace(
-            run,
-            waiting_for=reason(run),
-            stalled=run.stalled or (settings.embedded and run.status == Status.RUNNING and run.worker not in names),
-        )
-        for run in listed
-    ]
+    return list(map(explained, listed))
 
 
-def _places(database: Database, queued: list[Run]) -> dict[int, int]:
+def _places(database: Database, queued: list[int]) -> dict[int, int]:
     if not queued:
         return {}
     place = (
@@ -135,6 +131,4 @@ def _places(database: Database, queued: list[Run]) -> dict[int, int]:
     )
     line = select(runs.c.id, place).where(runs.c.status == Status.QUEUED).subquery()
     with database.read() as connection:
-        return {
-            row.id: row.place for row in connection.execute(select(line).where(line.c.id.in_([r.id for r in queued])))
-        }
+        return {row.id: row.place for row in connection.execute(select(line).where(line.c.id.in_(queued)))}

@@ -19,7 +19,7 @@ from vision_cli.errors import VisionError, did_you_mean, redact
 from vision_cli.store import tables
 from vision_cli.store.artifacts import Artifacts
 from vision_cli.store.database import Database, DatabaseDown
-from vision_cli.store.records import LogEntry, Run, Status
+from vision_cli.store.records import LogEntry, Run, Status, cross_validated
 from vision_cli.store.tables import metrics, runs
 
 MAX_ID = 2**31 - 1
@@ -160,8 +160,7 @@ class Store:
         order = [column.desc() if descending else column for column in (metrics.c.value, metrics.c.run_id)]
         # Written from the metric's side, so that the database walks its index and stops at the limit.
         scored = select(metrics.c.value, metrics.c.run_id).where(query.where(runs.c.id == metrics.c.run_id).exists())
-        # A cross-validated run's validation scores go by cv_.
-        names = {name, name.replace("val_", "cv_", 1)}
+        names = {name, cross_validated(name)}
         ranked = (scored.where(metrics.c.name == each).order_by(*order).limit(most) for each in names)
         rows = sorted((tuple(row) for each in ranked for row in connection.execute(each)), reverse=descending)
         ids = [run_id for _, run_id in rows[:most]]

@@ -19,6 +19,11 @@ class Status(StrEnum):
 ACTIVE = (Status.QUEUED, Status.RUNNING, Status.WAITING)
 
 
+def cross_validated(metric: str) -> str:
+    """The name that a validation metric goes by in a cross-validated run."""
+    return metric.replace("val_", "cv_", 1)
+
+
 class LogEntry(NamedTuple):
     id: int
     text: str
@@ -61,6 +66,7 @@ class Run:
     children: list[int]
     stalled: bool
     waiting_for: str | None = None
+    unmet: str | None = None  # What no worker offers a queued run: queue, plugin, device or health.
     results: dict[str, Any] = field(default_factory=dict)
     skipped: list[dict[str, str]] = field(default_factory=list)
 
@@ -85,7 +91,7 @@ class Run:
 
     def score(self, name: str) -> float | None:
         """A metric. Cross-validation's stands in for validation's."""
-        return self.metrics.get(name.replace("val_", "cv_", 1), self.metrics.get(name))
+        return self.metrics.get(cross_validated(name), self.metrics.get(name))
 
     @property
     def scored_splits(self) -> list[str]:
