@@ -78,6 +78,9 @@ def test_a_dataset_has_one_scale_for_its_deep_images_and_a_model_refuses_another
     assert means[:5].min() > 220 > 60 > means[5:].max()
     with pytest.raises(Unreadable, match="scale is 0 to 4096"):
         pixels(np.full((8, 8), 50_000, np.uint16), value_range=(0, 4096))
+    assert not any("levels" in note for note in plan.dataset.catalog.notes)
+    Image.fromarray(np.where(np.eye(8), 65535, values).astype(np.uint16)).save(tmp_path / "dim/marked.png")
+    assert "2 levels of 255. dim/marked.png has" in " ".join(plan_of(tmp_path).dataset.catalog.notes)
 
 
 @pytest.mark.parametrize("ink", [0, 255])

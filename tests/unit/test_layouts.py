@@ -1,9 +1,11 @@
 import io
 import os
 import shutil
+import struct
 import tarfile
 import unicodedata
 import zipfile
+import zlib
 
 import pytest
 
@@ -30,6 +32,9 @@ def test_class_folders_are_read_at_any_depth(tmp_path, wrapper):
         ("Train", "VALID", "Test"),
         ("training", "validation", "testing"),
         ("seg_train/seg_train", "seg_val", "test1"),
+        ("traindata", "valdata", "holdout"),
+        ("trainval", "dev", "testdataset"),
+        ("train_val", "dev", "test"),
     ],
 )
 def test_split_folders_are_recognised_by_their_usual_names(tmp_path, names):
@@ -50,9 +55,27 @@ def test_class_folders_are_read_beside_a_table_that_may_not_be_opened(tmp_path, 
     assert labels(tmp_path) == [("a", None), ("b", None)]
 
 
-def test_splits_inside_classes_are_respected(tmp_path):
-    put(tmp_path, *(f"{label}/{split}/1.png" for split in ("train", "test") for label in "ab"))
+@pytest.mark.parametrize("names", [("train", "test"), ("train_set", "test_set")])
+def test_splits_inside_classes_are_respected(tmp_path, names):
+    put(tmp_path, "b/extra/1.png", *(f"{label}/{split}/1.png" for split in names for label in "ab"))
     assert labels(tmp_path) == [(label, split) for label in "ab" for split in ("test", "train")]
+    assert catalog_of(tmp_path).skipped == [("b/extra/1.png", "outside the split folders")]
+
+
+def test_masks_beside_images_are_left_out_but_a_class_may_be_called_mask(tmp_path):
+    put(tmp_path, "mask/images/1.png", "mask/masks/1.png", "none/images/1.png", "none/masks/1.png")
+    assert list(listing(tmp_path)) == ["mask/images/1.png", "none/images/1.png"]
+
+
+def test_classes_that_all_hold_the_same_folders_are_pointed_out(tmp_path):
+    put(tmp_path, *(f"{site}/{animal}/1.png" for site in ("north", "south") for animal in ("cat", "dog")))
+    assert "Every class holds the folders cat, dog." in catalog_of(tmp_path).notes[-1]
+
+
+def test_a_test_set_that_copies_val_is_pointed_out(tmp_path):
+    put(tmp_path, "train/a/1.png", "train/b/1.png", "val/a/2.png", "val/b/2.png")
+    shutil.copytree(tmp_path / "val", tmp_path / "test")
+    assert "Val and test share 2 images." in dataset_of(tmp_path).catalog.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -189,6 +212,22 @@ def test_a_zip_from_macos_keeps_its_accents(tmp_path):
             archive.write(put(tmp_path, name) / name, name)
     (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(b"caf--", "café".encode()))
     assert catalog_of(tmp_path / "a.zip").classes == ["café", "tea"]
+
+
+def test_a_zip_that_holds_each_name_twice_keeps_its_script(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for name, stand_in in (("猫/1.png", "---/1.png"), ("tea/1.png", "tea/1.png")):
+            info, raw = zipfile.ZipInfo(stand_in), name.encode()
+            info.extra = struct.pack("<HHBI", 0x7075, 5 + len(raw), 1, zlib.crc32(raw)) + raw
+            archive.writestr(info, (put(tmp_path, name) / name).read_bytes())
+    (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(b"---/", "猫/".encode()))
+    assert catalog_of(tmp_path / "a.zip").classes == ["tea", "猫"]
+
+
+def test_an_error_names_the_archive_and_not_the_cache(tmp_path):
+    archive = shutil.make_archive(tmp_path / "flat", "zip", put(tmp_path / "in", "1.png"))
+    with pytest.raises(VisionError, match=f"The images in {archive} are not in class folders"):
+        catalog_of(archive)
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "link"])

@@ -125,8 +125,8 @@ def test_ambiguous_columns_are_listed_with_the_option(folder):
 def test_a_split_column_is_respected_and_a_strange_value_refused(folder):
     path = table(folder, "file,label,Set\n000,train,Train\n001,bus,train\n002,bus,VALID\n003,train,test\n")
     assert list(listing(path).values()) == [("train", "train"), ("bus", "train"), ("bus", "val"), ("train", "test")]
-    with pytest.raises(VisionError, match="'holdout', which is not a split"):
-        listing(table(folder, "file,label,split\n000,a,train\n001,b,holdout\n"))
+    with pytest.raises(VisionError, match="'spare', which is not a split"):
+        listing(table(folder, "file,label,split\n000,a,train\n001,b,spare\n"))
 
 
 def test_a_group_stays_on_one_side_and_an_unused_one_is_pointed_out(tmp_path):
@@ -169,10 +169,55 @@ def test_a_table_that_is_not_the_labels_leaves_the_folders_in_charge(tmp_path, t
     assert labels(tmp_path) == {"a/1.png": "a", "b/1.png": "b"}
 
 
-def test_a_table_of_something_else_does_not_quietly_replace_the_folders(tmp_path):
-    table(put(tmp_path, "a/1.png", "a/2.png", "b/3.png"), "file,camera\n1.png,x\n2.png,y\n3.png,x\n")
+@pytest.mark.parametrize("title", ["camera", "tags", "José"])
+def test_a_table_of_something_else_does_not_quietly_replace_the_folders(tmp_path, title):
+    text = f"file,{title}\n1.png,x\n2.png,y\n3.png,x\n"
+    table(put(tmp_path, "a/1.png", "a/2.png", "b/3.png"), text.encode("cp1252"))
     with pytest.raises(VisionError, match="--dataset folder"):
         labels(tmp_path)
+    assert list(labels(tmp_path, file="labels.csv", encoding="cp1252").values()) == ["x", "y", "x"]
+
+
+@pytest.mark.parametrize(
+    ("where", "beside"),
+    [
+        ("top/labels.csv", "README.md"),
+        ("top/labels.csv", "top/classes.csv"),
+        ("top/annotations/labels.csv", "top/annotations/classes.csv"),
+    ],
+)
+def test_storage_folders_never_become_the_classes_while_a_table_is_near(tmp_path, where, beside):
+    put(tmp_path, "top/part_1/p.png", "top/part_1/q.png", "top/part_2/r.png", "top/part_2/s.png")
+    (tmp_path / where).parent.mkdir(exist_ok=True)
+    table(tmp_path, "image_id,dx\np,x\nq,y\nr,x\ns,y\n", where)
+    table(tmp_path, "x,first\ny,second\n", beside)
+    assert list(labels(tmp_path).values()) == ["x", "y", "x", "y"]
+
+
+def test_images_beside_the_folder_that_holds_the_table_are_named(tmp_path):
+    table(put(tmp_path, "cover.png", "top/p.png", "top/q.png"), "id,label\np,x\nq,y\n", "top/labels.csv")
+    assert catalog_of(tmp_path).skipped == [("cover.png", "outside the table's folder")]
+
+
+def test_a_table_of_one_split_leaves_whole_class_folders_in_charge(tmp_path):
+    trained = [f"train/{label}/{n}.png" for label in "ab" for n in range(3)]
+    put(tmp_path / "one", *trained, "test/a/8.png", "test/b/9.png")
+    table(tmp_path / "one", "file,label\n" + "".join(f"{name},{name[6]}\n" for name in trained), "train.csv")
+    assert listing(tmp_path / "one")["test/b/9.png"] == ("b", "test")
+    table(put(tmp_path / "two", *trained, "test/8.png", "test/9.png"), "file,label\n8.png,a\n9.png,b\n", "test.csv")
+    assert list(labels(tmp_path / "two")) == trained
+
+
+def test_a_table_beats_folders_that_are_only_shards(tmp_path):
+    put(tmp_path, "train/0/p.png", "train/0/q.png", "train/1/r.png", "train/1/s.png", "test/0/t.png")
+    table(tmp_path, "id,label\np,x\nq,y\nr,x\ns,y\n", "train.csv")
+    assert list(labels(tmp_path).values()) == ["x", "y", "x", "y"]
+
+
+def test_split_folders_hold_beside_a_stray_folder(tmp_path):
+    put(tmp_path, "train/1.png", "train/2.png", "test/3.png", "extra/4.png")
+    found = listing(table(tmp_path, "file,label\n1,a\n2,b\n3,a\n4,b\n"))
+    assert [split for _, split in found.values()] == [None, "test", "train", "train"]
 
 
 def test_a_table_past_a_limit_is_refused(folder, monkeypatch):
@@ -194,17 +239,25 @@ def test_a_title_that_only_sounds_like_labels_is_not_trusted(folder, header):
 
 def test_a_split_given_by_folders_or_by_a_flag_is_respected_and_a_doubtful_one_refused(tmp_path):
     put(tmp_path, "images/train/1.png", "images/train/2.png", "images/test/3.png")
-    for text in ("file,label\n1,a\n2,b\n3,a\n", "file,label,is_test\n1,a,0\n2,b,0\n3,a,1\n"):
-        assert [split for _, split in listing(table(tmp_path, text)).values()] == ["test", "train", "train"]
-    with pytest.raises(VisionError, match="'holdout', which is not a split"):
-        listing(table(tmp_path, "file,label,set\n1,a,train\n2,b,test\n3,a,holdout\n"))
+    found = listing(table(tmp_path, "file,label\n1,a\n2,b\n3,a\n"))
+    assert [split for _, split in found.values()] == ["test", "train", "train"]
+    for title, no, yes in (
+        ("is_test", 0, 1),
+        ("is_test", 0.0, 1.0),
+        ("train", True, False),
+        ("set", "train", "holdout"),
+    ):
+        found = listing(table(tmp_path, f"file,label,{title}\n1,a,{yes}\n2,b,{no}\n3,a,{no}\n"))
+        assert [split for _, split in found.values()] == ["train", "test", "train"]
+    with pytest.raises(VisionError, match="'spare', which is not a split"):
+        listing(table(tmp_path, "file,label,set\n1,a,train\n2,b,test\n3,a,spare\n"))
 
 
 def test_among_several_tables_one_must_be_named(folder):
     put(folder, "test/9.png")
     for name in ("train.csv", "extra.csv"):
         table(folder, "file,label\n000,a\n001,b\nother/images/002.png,a\n", name)
-    with pytest.raises(VisionError, match="do not look like classes"):
+    with pytest.raises(VisionError, match=r"extra.csv and train.csv. Name the one"):
         listing(folder)
     assert list(listing(folder, dataset="table", dataset_options={"file": "train.csv"})) == NAMES[:2]
 

@@ -27,6 +27,7 @@ from vision_cli.spec import SPLITS, DataSpec
 
 NO_SPLIT = -1
 MOST_UNREADABLE = 0.1
+_FEW_LEVELS = 24
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,11 @@ def scan(
     """List a dataset, apply its class rules and any that a model was trained with, and hash each image."""
     plugin, root = _open(spec, cache, progress, plugin)
     options = resolve_options(plugin, spec.dataset_options)
-    samples, skipped, notes = _collect(plugin, options, root, progress)
+    try:
+        samples, skipped, notes = _collect(plugin, options, root, progress)
+    except VisionError as error:  # An archive or a URL goes by the user's name for it, not by the cache's.
+        error.args = (str(error).replace(str(root), spec.data) if spec.data else str(error),)
+        raise
     ids, images = _ids(samples, root), np.fromiter((s.image for s in samples), object, len(samples))
 
     name_of = remember(class_name)
@@ -164,7 +169,7 @@ def scan(
     key = f"{plugin.name}{root}{sorted(options.items())}"
     facts, unreadable = inspect_all(catalog.images.tolist(), key, cache, progress)
     catalog = replace(catalog, facts=facts).without(unreadable, unreadable=True)
-    return replace(catalog, notes=notes + _look_alikes(catalog.classes))
+    return replace(catalog, notes=notes + _look_alikes(catalog.classes) + _lost_contrast(catalog))
 
 
 def _class_rules(spec: DataSpec) -> tuple[dict[str, str], set[str]]:
@@ -237,7 +242,10 @@ def _ids(samples: list[Sample], root: Path | None) -> list[str]:
     ids = [default(i, s.image) if s.id is None else str(s.id) for i, s in enumerate(samples)]
     if len(set(ids)) < len(ids):
         values, counts = np.unique(np.array(ids, object), return_counts=True)
-        raise VisionError(f"The dataset lists these samples more than once: {some(list(values[counts > 1]))}.")
+        twice = some(list(values[counts > 1]))
+        raise VisionError(
+            f"The dataset lists these samples more than once: {twice}. Give each Sample an id of its own."
+        )
     return ids
 
 
@@ -250,4 +258,19 @@ def _look_alikes(classes: list[str]) -> list[str]:
         f'To merge them: --rename-class "{alike[1]}={alike[0]}"'
         for alike in by_key.values()
         if len(alike) > 1
+    ]
+
+
+def _lost_contrast(catalog: Catalog) -> list[str]:
+    """Whether a very bright file is a burnt-in marker or the very thing to learn, only its owner knows."""
+    if (scale := catalog.value_range) is None:
+        return []
+    spans = catalog.facts["high"] - catalog.facts["low"]
+    levels = round(255 * float(np.nanmedian(spans)) / (scale[1] - scale[0]))
+    if levels >= _FEW_LEVELS:
+        return []
+    return [
+        f"All deep images share the scale {scale[0]:g} to {scale[1]:g}, which leaves a typical one only "
+        f"{plural(levels, 'level')} of 255. {catalog.ids[np.nanargmax(spans)]} has the widest values. If a marker "
+        "or a fault causes them, clip or remove such files."
     ]

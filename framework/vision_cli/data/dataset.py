@@ -167,6 +167,11 @@ def _warnings(catalog: Catalog, classes: list[str], targets: Codes, splits: Code
         )
     if conflicts := _count_mixed(catalog.digests, targets):
         notes.append(f"Found {plural(conflicts, 'image')} under two labels. `vision-cli data check` names the files.")
+    if shared := len(np.intersect1d(catalog.digests[splits == VAL], catalog.digests[splits == TEST])):
+        notes.append(
+            f"Val and test share {plural(shared, 'image')}. Val chooses the checkpoint, so the test score runs "
+            "high. --split keeps them apart."
+        )
     grouped = catalog.groups >= 0
     if straddling := _count_mixed(catalog.groups[grouped], splits[grouped]):
         notes.append(f"The given split divides {plural(straddling, 'group')}. --split keeps groups whole.")

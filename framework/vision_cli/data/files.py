@@ -24,9 +24,9 @@ _SIDE_SUFFIXES = frozenset({
 _JUNK = re.compile(r"\..*|__macosx|__pycache__|@eadir|\$recycle\.bin|lost\+found|icon\r", re.IGNORECASE)
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|copying)\b", re.IGNORECASE)
 _SPLIT_WORDS: dict[str, SplitName] = {
-    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("test", "testing", "holdout"), "test"),
 }
 
 
@@ -48,14 +48,18 @@ class ImageTree:
 def split_named(name: str) -> SplitName | None:
     """The split that a name such as 'Validation', 'test1' or 'seg_train' stands for."""
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    found = {_SPLIT_WORDS[stem] for word in words if (stem := word.removesuffix("set")) in _SPLIT_WORDS}
-    return found.pop() if len(found) == 1 else None
+    stems = (word.removesuffix("set").removesuffix("data") for word in words)
+    found = {_SPLIT_WORDS[stem] for stem in stems if stem in _SPLIT_WORDS}
+    return "train" if found == {"train", "val"} else found.pop() if len(found) == 1 else None
 
 
 def find_images(root: Path, ignore: Sequence[Path] = ()) -> ImageTree:
     """Walk a folder, following links but never a loop. Files with odd endings are judged by content."""
     if not root.is_dir():
-        raise VisionError(f"{root} is not a folder. Expected a folder of images, an archive or a label table.")
+        raise VisionError(
+            f"{root} is not a folder. Expected a folder of images, a .zip or .tar archive, or a .csv, .tsv or "
+            ".xlsx table."
+        )
     tree = ImageTree(root, {}, [])
     for parts, files in walk(root, ignore):
         images = []

@@ -122,7 +122,8 @@ def _inside(folder: Path, name: str, source: object) -> Path:
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
     # macOS and Linux write UTF-8 names without setting the flag that says so.
-    unmarked_unix = info.create_system == 3 and not info.flag_bits & 0x800
+    # Where the two names differ, zipfile has taken the right one from an extra field.
+    unmarked_unix = info.create_system == 3 and not info.flag_bits & 0x800 and info.filename == info.orig_filename
     return os.fsdecode(info.filename.encode("cp437")) if unmarked_unix else info.filename
 
 

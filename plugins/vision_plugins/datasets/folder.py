@@ -1,11 +1,12 @@
 """A folder per class, with or without train, val and test folders above them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from vision_cli import ImageTree, Note, Sample, Skipped, VisionError, dataset_plugin, find_images, split_named
-from vision_plugins.datasets.table_files import tables_in
+from vision_plugins.datasets.table_files import STORAGE, tables_near
 
 Parts = tuple[str, ...]
 _BY_NAME = " If their names hold the labels, use --dataset filenames -D pattern='^([a-z]+)'."
@@ -15,7 +16,7 @@ _BY_NAME = " If their names hold the labels, use --dataset filenames -D pattern=
 def folder(root: Path) -> Iterator[Sample | Skipped | Note]:
     """One folder per class, optionally inside train, val and test folders."""
     tree = find_images(root)
-    expected = f"Expected one folder per class, such as {root.name}/cats/1.jpg."
+    expected = f"Expected one folder per class, such as {root / 'cats/1.jpg'}."
     if not tree.folders:
         raise VisionError(f"No images in {root}. {expected}")
     base = _unwrap(tree, ())
@@ -23,33 +24,41 @@ def folder(root: Path) -> Iterator[Sample | Skipped | Note]:
     # Where the class folders are, for each split.
     homes: dict[Parts, str | None] = {_class_home(tree, (*base, name)): split for name, split in splits.items()}
     homes = homes or {base: None}
-    tables = [path.name for path in tables_in(root)]
+    tables = [path.name for path in tables_near(root)[1]]
     hint = f" If {' or '.join(tables)} holds the labels, use --dataset table -D file=NAME." if tables else ""
     if not any(_children(tree, home) for home in homes):
         raise VisionError(
             f"The images in {root.joinpath(*base)} are not in class folders. {expected}{hint or _BY_NAME}"
         )
-    if (
-        tables
-        and not splits
-        and any(re.fullmatch(r"(?i)(.*[_ -])?(images?|imgs?|test)", n) for n in _children(tree, base))
-    ):
+    if tables and not splits and any(STORAGE.fullmatch(n) or n.lower() == "test" for n in _children(tree, base)):
         raise VisionError(f"The folders in {root} do not look like classes.{hint}")
 
     inner = not splits and _splits_inside_classes(tree, base)
     layout = f"{', '.join(splits)}, each with a folder per class" if splits else "a folder per class"
     yield Note(f"Layout: {layout}{', each with split folders' if inner else ''}{_below(base)}.{hint}")
+    if not splits and not inner and len(shared := _in_every_class(tree, base)) > 1:
+        yield Note(
+            f"Every class holds the folders {', '.join(shared[:5])}. If those are the real classes, give --data "
+            "one of the outer folders, or name these train, val and test."
+        )
     yield from tree.skipped
     for parts in tree.folders:
         home = next((home for home in homes if parts[: len(home)] == home), None)
-        if inner and len(parts) == len(base) + 1:
-            yield from (Skipped(name, "outside the split folders") for _, name in tree.files(parts))
-        elif home is None or parts == home:
+        if home is None or parts == home:
             reason = "outside the split folders" if splits and home is None else "in no class folder, so unlabelled"
-            yield from (Skipped(name, reason) for _, name in tree.files(parts))
+        elif inner and not any(map(split_named, parts[len(home) + 1 :][:1])):
+            reason = "outside the split folders"
+        elif len(parts) > len(home) + 1 and _holds_masks(tree, parts):
+            reason = "a mask, beside a folder of images"
         else:
             label, split = parts[len(home)], parts[len(home) + 1] if inner else homes[home]
             yield from (Sample(path, label, split, None, name) for path, name in tree.files(parts))
+            continue
+        yield from (Skipped(name, reason) for _, name in tree.files(parts))
+
+
+def _holds_masks(tree: ImageTree, parts: Parts) -> bool:
+    return parts[-1].lower() in ("mask", "masks") and any(map(STORAGE.fullmatch, _children(tree, parts[:-1])))
 
 
 def _below(base: Parts) -> str:
@@ -101,8 +110,20 @@ def _class_home(tree: ImageTree, split: Parts) -> Parts:
     return (*split, inside[0]) if wrapped and _children(tree, (*split, inside[0])) else split
 
 
+def _inside_classes(tree: ImageTree, base: Parts) -> Counter[str]:
+    """The names of the folders directly inside the classes, and how many classes have each."""
+    depth = len(base)
+    return Counter(name for _, name in {parts[depth : depth + 2] for parts in tree.folders if len(parts) > depth + 1})
+
+
+def _in_every_class(tree: ImageTree, base: Parts) -> list[str]:
+    classes = len(_children(tree, base))
+    shared = (name for name, count in _inside_classes(tree, base).items() if count == classes)
+    return sorted(name for name in shared if name[0].isalpha() and not STORAGE.fullmatch(name))
+
+
 def _splits_inside_classes(tree: ImageTree, base: Parts) -> bool:
     """Whether the layout is cats/train, cats/test and so on."""
-    depth = len(base)
-    below = {parts[depth + 1] for parts in tree.folders if len(parts) > depth + 1}
-    return all(map(_is_plainly_a_split, below)) and len(set(map(split_named, below))) > 1
+    below = _inside_classes(tree, base)
+    splits = [name for name in below if _is_plainly_a_split(name) or (below[name] > 1 and split_named(name))]
+    return len(set(map(split_named, splits))) > 1 and sum(below[name] for name in splits) > below.total() / 2

@@ -8,39 +8,15 @@ from pathlib import Path
 
 from vision_cli import VisionError, split_named
 from vision_plugins.datasets.table.matching import Images
-from vision_plugins.datasets.table.reading import Reading, Row
+from vision_plugins.datasets.table.reading import Reading, Row, readings
 
-_IMAGE_WORDS = {
-    "image",
-    "img",
-    "file",
-    "filename",
-    "fname",
-    "path",
-    "filepath",
-    "photo",
-    "picture",
-    "name",
-    "id",
-}
+_IMAGE_WORDS = {"image", "img", "file", "filename", "fname", "path", "filepath", "photo", "picture", "name", "id"}
 _LABEL_WORDS = {
     *("label", "labels", "class", "classname", "category", "target"),
     *("species", "breed", "diagnosis", "dx", "tag", "tags"),
 }
-_GROUP_WORDS = {
-    "patient",
-    "subject",
-    "video",
-    "sender",
-    "lesion",
-    "user",
-    "session",
-    "group",
-    "study",
-    "case",
-    "id",
-}
-_FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_GROUP_WORDS = {"patient", "subject", "video", "sender", "lesion", "user", "session", "group", "study", "case", "id"}
+_FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 _TRIAL_ROWS = 300
 _FILE_NAME = re.compile(r"(?i).+\.(jpe?g|png|bmp|gif|tiff?|webp|avif|hei[cf])")
 
@@ -91,31 +67,40 @@ def _matches(rows: Sequence[Row], images: Images) -> list[int]:
     return [len({name for _, cells in rows for name in images.named(_cell(cells, i))[:1]}) for i in range(width)]
 
 
-def images_named(rows: list[Row], images: Images) -> int:
-    """How many rows name an image, in the column that names most."""
+def images_named(rows: list[Row], images: Images) -> dict[str, list[str]]:
+    """The images in the column that names most, each with its row's cells."""
     counts = _matches(rows, images)
     column = counts.index(max(counts)) if counts else 0
-    return sum(bool(images.named(_cell(cells, column))) for _, cells in rows)
+    return {name: cells for _, cells in rows for name in images.named(_cell(cells, column))[:1]}
 
 
-def choose_reading(path: Path, readings: dict[str, Reading], images: Images) -> list[Row]:
+def _score(reading: Reading, most: int | None, images: Images) -> int:
+    return max(_matches([row for row in islice(reading(), most) if len(row[1]) > 1], images), default=0)
+
+
+def top_names_images(path: Path, encoding: str, images: Images) -> bool:
+    try:
+        return any(_score(reading, _TRIAL_ROWS, images) for reading in readings(path, encoding).values())
+    except VisionError:
+        return False
+
+
+def choose_reading(path: Path, ways: dict[str, Reading], images: Images) -> list[Row]:
     """The rows by the separator or sheet that names the most images. Empty if none names any."""
     for most in (_TRIAL_ROWS, None):  # The top of a table may list only images that are missing.
         scores = {}
-        for name, reading in readings.items():
+        for name, reading in ways.items():
             try:
-                rows = [row for row in islice(reading(), most) if len(row[1]) > 1]
+                scores[name] = _score(reading, most, images)
             except VisionError:
                 if most is None:
                     raise
-                continue
-            scores[name] = max(_matches(rows, images), default=0)
         if good := [name for name in scores if scores[name]]:
             if len(good) > 1 and path.suffix.lower() == ".xlsx":
                 raise VisionError(
                     f"The sheets {', '.join(good)} of {path} all name images. Choose one with -D sheet=NAME."
                 )
-            return list(readings[max(good, key=scores.__getitem__)]())
+            return list(ways[max(good, key=scores.__getitem__)]())
     return []
 
 
@@ -182,7 +167,8 @@ def split_column(table: Table, name: str | None, taken: Sequence[int | None]) ->
             continue
         meaning: dict[str, str | None] = {value: split_named(value) for value in set(values) - {""}}
         # A column such as is_valid or is_training_image says yes or no.
-        flag = split_named(table.titles[index]) if words[:1] == ["is"] else None
+        asks = words[:1] == ["is"] or words in (["train"], ["test"]) or name is not None
+        flag = split_named(table.titles[index]) if asks and not any(meaning.values()) else None
         if flag:
             sides = {True: flag, False: "test" if flag == "train" else "train"}
             meaning = {
@@ -202,7 +188,7 @@ def split_column(table: Table, name: str | None, taken: Sequence[int | None]) ->
 
 
 def label_column(table: Table, taken: Sequence[int | None]) -> tuple[int, bool]:
-    """The column of labels, and whether its title says that it is."""
+    """The column of labels, and whether its title leaves no doubt."""
     free = [
         i
         for i in range(len(table.titles))
@@ -226,7 +212,7 @@ def label_column(table: Table, taken: Sequence[int | None]) -> tuple[int, bool]:
             f"Cannot tell which column of {table.path} holds the labels: {others}. Name it with -D label=COLUMN. "
             "If the folders are the labels, use --dataset folder."
         )
-    return choices[0], bool(titled)
+    return choices[0], bool(exact)
 
 
 def group_like(table: Table, taken: Sequence[int | None]) -> list[int]:

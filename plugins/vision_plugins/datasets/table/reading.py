@@ -16,6 +16,7 @@ from vision_cli import VisionError
 MAX_BYTES = 256 * 2**20
 MAX_SHEET_BYTES = 4 * MAX_BYTES
 MAX_ROWS, MAX_CELLS = 5_000_000, 50_000_000
+_SHRINK = "Keep only the rows and columns that you need."
 _SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 
 Row = tuple[int, list[str]]  # Its line number, and its cells.
@@ -25,7 +26,7 @@ Reading = Callable[[], Iterator[Row]]
 def readings(path: Path, encoding: str) -> dict[str, Reading]:
     """The ways in which a file could be read: one per separator, or one per sheet."""
     if path.stat().st_size > MAX_BYTES:
-        raise VisionError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB for a table.")
+        raise VisionError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB for a table. {_SHRINK}")
     if path.suffix.lower() == ".xlsx":
         return {sheet.title: partial(_tidy, path, partial(_sheet_rows, sheet)) for sheet in _sheets(path)}
     cure = "Save it as CSV UTF-8, or name its encoding, as in -D encoding=cp1252 or -D encoding=utf-16."
@@ -43,7 +44,7 @@ def _tidy(path: Path, rows: Reading) -> Iterator[Row]:
     for line, cells in rows():
         cells_so_far += len(cells)
         if line > MAX_ROWS or cells_so_far > MAX_CELLS:
-            raise VisionError(f"{path} is past the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells.")
+            raise VisionError(f"{path} is past the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells. {_SHRINK}")
         cells = [unicodedata.normalize("NFC", cell).strip("\ufeff\u200b").strip() for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
@@ -70,7 +71,7 @@ def _sheets(path: Path) -> list[Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(info.file_size for info in archive.infolist()) > MAX_SHEET_BYTES:
-                raise VisionError(f"{path} unpacks to more than the limit of {MAX_SHEET_BYTES // 2**20} MiB.")
+                raise VisionError(f"{path} unpacks to more than the limit of {MAX_SHEET_BYTES // 2**20} MiB. {_SHRINK}")
         return list(openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True).worksheets)
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError):
         raise VisionError(f"{path} is not a readable .xlsx workbook. Save it again, or as CSV UTF-8.") from None
