@@ -6,7 +6,7 @@ RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch 
 
 # Your own plugins, as pip takes them: package names, or folders inside this one such as ./tiny_net.
 ARG PLUGINS=""
-RUN --mount=type=bind,target=/source,rw cd /source && pip install --no-cache-dir ".[cluster]" $PLUGINS
+RUN --mount=type=bind,target=/source,rw cd /source && pip install --no-cache-dir ".[cluster,onnx]" $PLUGINS
 
 RUN useradd --create-home --uid 1000 vision && install -d -o vision /artifacts
 USER vision

@@ -4,7 +4,14 @@ name: vision
 x-environment: &environment
   VISION_DATABASE_URL: postgresql://vision:${POSTGRES_PASSWORD:?set it in .env}@postgres:5432/vision
   VISION_BROKER_URL: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379/0
-  VISION_ARTIFACTS_URL: /artifacts
+  VISION_ARTIFACTS_URL: ${VISION_ARTIFACTS_URL:-/artifacts}
+  # These pass through if they are set.
+  VISION_CACHE_GB:
+  HF_TOKEN:
+  AWS_ACCESS_KEY_ID:
+  AWS_SECRET_ACCESS_KEY:
+  AWS_DEFAULT_REGION:
+  AWS_ENDPOINT_URL:
 
 x-vision: &vision
   build:
@@ -71,7 +78,7 @@ services:
   migrate:
     <<: *vision
     command: [db, upgrade]
-    restart: on-failure
+    restart: on-failure:3
     depends_on:
       postgres:
         condition: service_healthy
@@ -95,7 +102,7 @@ services:
   ui:
     <<: *vision
     restart: unless-stopped
-    command: [ui, --host, 0.0.0.0, --port, "8080"]
+    command: [ui, --host, 0.0.0.0, --port, "8080", --allow-host, "${VISION_HOST:-localhost}"]
     environment:
       <<: *environment
       VISION_TOKEN: ${VISION_TOKEN:?set it in .env}

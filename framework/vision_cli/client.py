@@ -15,7 +15,17 @@ from vision_cli.jobs.dispatch import Dispatcher
 from vision_cli.jobs.references import Reference
 from vision_cli.jobs.workers import Worker, explain, live_workers, stop_workers
 from vision_cli.settings import load_settings
-from vision_cli.spec import Placement, TrainSpec, absolute_data, divide_sweep, flattened, overlay, read_config, validate
+from vision_cli.spec import (
+    Placement,
+    TrainSpec,
+    absolute_data,
+    divide_sweep,
+    flattened,
+    length_of,
+    overlay,
+    read_config,
+    validate,
+)
 from vision_cli.store.artifacts import Artifacts
 from vision_cli.store.database import Database, open_database
 from vision_cli.store.queries import Filter, Store
@@ -32,6 +42,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("vision")
 _CANCEL_SECONDS = 12
+Age = timedelta | str
 
 
 class Client:
@@ -133,9 +144,9 @@ class Client:
         dataset: str | None = None,
         tag: Sequence[str] = (),
         user: str | None = None,
-        since: timedelta | None = None,
-        older_than: timedelta | None = None,
-        parent: int | None = None,
+        since: Age | None = None,
+        older_than: Age | None = None,
+        parent: Reference | None = None,
         children: bool = False,
         sort: str | None = None,
         reverse: bool = False,
@@ -144,7 +155,9 @@ class Client:
     ) -> list[Run]:
         """Newest first, or best first by the metric that `sort` names."""
         statuses, tags = ([value] if isinstance(value, str) else value for value in (status, tag))
-        which = Filter(statuses, plugin, dataset, tags, user, since, older_than, parent, children)
+        newest, oldest = (None if age is None else _span(age) for age in (older_than, since))
+        parent_id = None if parent is None else self._id(parent)
+        which = Filter(statuses, plugin, dataset, tags, user, oldest, newest, parent_id, children)
         return explain(self.store.database, self.settings, self.store.runs(which, sort, reverse, limit, offset))
 
     def logs(self, run: Reference) -> str:
@@ -258,8 +271,11 @@ class Client:
         """Delete runs with their children and their files, and return the ids."""
         return cleanup.delete_runs(self.store.checked(), sorted({self._id(run) for run in runs}), dry_run)
 
-    def prune(self, older_than: timedelta, *, dry_run: bool = False) -> list[cleanup.Freed]:
-        return cleanup.prune(self.store.checked(), older_than, dry_run)
+    def prune(self, older_than: Age, *, dry_run: bool = False) -> list[cleanup.Freed]:
+        """Delete the checkpoints of runs that ended longer ago than this, as "30d", unless they are in use."""
+        if str(older_than).endswith("m"):
+            raise VisionError(f"'{older_than}' could mean minutes or months. Write {older_than}in, or days, as 90d.")
+        return cleanup.prune(self.store.checked(), _span(older_than), dry_run)
 
     # Data
 
@@ -325,6 +341,10 @@ def _divide(config: str | Path | None, options: Mapping[str, Any]) -> tuple[dict
     values = overlay(read_config(Path(config)) if config else {}, given)
     placement = {key: values.pop(key) for key in list(values) if key in Placement.model_fields}
     return values, validate(Placement, placement)
+
+
+def _span(age: Age) -> timedelta:
+    return age if isinstance(age, timedelta) else length_of(str(age))
 
 
 def _succeeded(run: Run) -> Run:

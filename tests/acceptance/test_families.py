@@ -81,6 +81,14 @@ def test_a_sweep_survives_a_failed_trial_and_scores_only_its_winner(vision, colo
     assert vision.json("runs", "delete", sweep["id"], "--yes") == [*sweep["children"], sweep["id"]]
 
 
+def test_a_sweep_ranks_by_the_metric_that_its_plugin_sets(vision, colours):
+    sweep = vision.json("submit", "sweep", "--plugin", "own_loss", "--data", colours, "--search", "seed=1,2")
+    vision("runs", "alias", sweep["id"], "by-loss")
+    assert vision.client.leaderboard("by-loss").metric == "val_loss"
+    listed = vision.json("runs", "list", "--parent", "by-loss", "--sort", "val_loss", "--since", "1d")
+    assert listed[0]["id"] == sweep["results"]["winner"]
+
+
 def test_a_sweep_gives_up_on_one_error_even_with_trials_under_way(vision):
     words = ("--plugin", "tiny", "--exclude-class", "typo", "--search", "seed=1..30", "--parallel", 2, "--priority", 1)
     assert "No trial succeeded" in vision.refuses("submit", "sweep", *words)

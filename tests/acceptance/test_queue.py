@@ -285,3 +285,11 @@ def test_a_database_role_that_may_not_write_is_told_so(shells, cluster_urls):
     standby = shells(**cluster_urls | {"VISION_DATABASE_URL": f"{url}?options=-cdefault_transaction_read_only%3Don"})
     with pytest.raises(DatabaseDown, match="read-only"):
         standby.client.upgrade()
+
+
+def test_a_run_says_why_it_is_on_the_cpu_when_torch_cannot_use_the_card(shells, colours, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-a\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    shell = shells(PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert "cannot use it. Install the torch build" in shell("runs", "logs", shell.train("--data", colours)["id"])

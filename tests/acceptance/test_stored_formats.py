@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support.shell import ROOT, install
+from sqlalchemy import update
+from vision_cli.store.tables import runs
+from support.shell import until, ROOT, install
 
 FIXTURES = ROOT / "tests/fixtures"
 ENTRY_POINTS = """
@@ -34,3 +36,21 @@ def test_a_stored_home_opens_predicts_and_resumes(fresh, extra_site, tmp_path, h
     assert "Resuming at step 10, after 2 epochs" in fresh("runs", "logs", 2)
     assert (resumed["epoch"], resumed["metrics"]["test_accuracy"]) == (6, 1)
     assert resumed["metrics"]["val_loss"] == pytest.approx(finished["metrics"]["val_loss"], abs=0.02)
+
+
+def test_a_built_in_plugin_s_run_resumes_after_an_upgrade_but_not_after_an_edit(vision, colours):
+    client, run_id = vision.client, vision.train("--data", colours, "--epochs", 9999, "--detach", plugin="mlp")["id"]
+    until(lambda: client.run(run_id).checkpoints)
+    began = client.cancel(run_id)
+
+    def recorded_by(version):
+        provenance = began.provenance | {"model_source": "other", "versions": {"vision-cli-framework": version}}
+        with client.store.database.write() as connection:
+            connection.execute(update(runs).filter_by(id=run_id).values(provenance=provenance))
+
+    recorded_by(began.provenance["versions"]["vision-cli-framework"])
+    assert "'mlp' has been edited" in vision.refuses("runs", "resume", run_id)
+    recorded_by("0.0.1")
+    vision("runs", "resume", run_id, "--detach")
+    until(lambda: (run := client.run(run_id)).finished or run.epoch > began.epoch)
+    assert client.cancel(run_id).status == "cancelled"

@@ -119,7 +119,10 @@ def test_the_compose_file_s_own_commands_make_a_working_cluster(shells, postgres
         "services"
     ]
     postgres.new_database(services["postgres"]["environment"]["POSTGRES_DB"])
-    homes = {name: shells(**services[name]["environment"]) for name in ("postgres", "redis", "migrate", "worker", "ui")}
+    homes = {
+        name: shells(**{key: value for key, value in services[name]["environment"].items() if value is not None})
+        for name in ("postgres", "redis", "migrate", "worker", "ui")
+    }
 
     def healthy(name):
         kind, *words = services[name]["healthcheck"]["test"]

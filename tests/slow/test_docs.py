@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -15,7 +16,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from support.images import colour_folder, photo, put
-from support.shell import ROOT, Shell
+from support.shell import ROOT, Shell, until
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +70,43 @@ def test_a_page_s_commands_and_snippets_run(user, page):
 def test_the_manual_s_config_file_sweeps(user):
     (user.work / "sweep.toml").write_text(blocks("docs/training.md", "toml")[0])
     assert "Winner" in user("vision-cli submit sweep --config sweep.toml --trials 2")
+
+
+def console_lines(page):
+    """The commands of a page's `console` blocks, which hold placeholders or never end."""
+    return [line.removeprefix("$ ") for text in blocks(page, "console") for line in text.splitlines()]
+
+
+def test_the_manual_s_requests_are_answered(user):
+    serve, *requests = console_lines("docs/deployment.md")
+    url = user.shell.server(*serve.split()[1:], program=user.bin / "vision-cli", env={"PYTHONPATH": ""})
+    for name in ("photo", "a", "b"):
+        Image.open(user.work / "photos/red/1.png").save(user.work / f"{name}.jpg")
+    answers = [user(line.replace("http://127.0.0.1:8000", url) + " --noproxy '*'") for line in requests]
+    assert [answer.count('"path"') + answer.count('"file"') for answer in answers] == [1, 2]
+    assert all("red" in answer for answer in answers)
+
+
+def test_the_manual_s_cluster_commands_run(user, shells, cluster_urls):
+    lines = [line for line in console_lines("docs/cluster.md") if not line.startswith("docker")]
+    cancel, resume, prune, doctor, *exports, upgrade, worker, submit = lines
+    assert [line.split()[1].partition("=")[0] for line in exports] == list(cluster_urls)
+    lab = shells(**cluster_urls)
+    setting = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in lab.variables.items())
+    user(setting + upgrade)
+    lab.start(*shlex.split(worker, comments=True)[1:], "--devices", "cpu,cpu", program=user.bin / "vision-cli")
+    until(lambda: len(lab.client.workers()) == 2)
+    assert "Run 1 succeeded" in user(setting + submit.replace("resnet18", "resnet18 -P pretrained=false --epochs 1"))
+    lab.train("--data", user.work / "photos", "--epochs", 200, "--detach")
+    said = user(setting + "\n".join([cancel, resume, prune, doctor]).replace(" 7 ", " 2 "))
+    assert all(part in said for part in ("Run 2 is cancelled", "Run 2 succeeded", "from 0 runs", "2 live"))
+
+
+@pytest.mark.parametrize("recipe", sorted(path.name for path in (ROOT / "examples").glob("*_tutorial.toml")))
+def test_each_tutorial_s_settings_train(user, recipe):
+    [line] = console_lines("docs/training.md")
+    line = line.replace("examples/ants_bees.toml", str(ROOT / "examples" / recipe)).replace("PATH", "photos")
+    assert "Test accuracy" in user(f"{line} --dataset folder --epochs 1")
 
 
 def test_the_readme_s_tour_runs(user):

@@ -330,6 +330,19 @@ def test_two_processes_take_the_steps_of_one_and_score_each_image_once(fresh):
     )
 
 
+def test_two_processes_cross_validate_and_refit(fresh, colours):
+    run = fresh.train("--data", colours, "--gpus", 2, "--device", "cpu", "--folds", 2, "--epochs", 8)
+    assert run["metrics"]["test_accuracy"] == 1
+
+
+@pytest.mark.parametrize(("fault", "said"), [("memory on rank 1", "--batch-size 4"), ("raise on rank 1", "this rank")])
+def test_an_error_in_another_rank_becomes_the_run_s_own(fresh, fault, said):
+    assert said in fresh.refuses(
+        "submit", "train", "--plugin", "tiny", "--gpus", 2, "--device", "cpu", "-P", f"fault={fault}"
+    )
+    assert fresh.client.run(1).attempt == 1
+
+
 def test_a_killed_rank_is_resumed_bit_for_bit(fresh, colours, tmp_path):
     fresh.variables |= QUICK
     words = ("--data", colours, "--epochs", 8, "--gpus", 2, "--device", "cpu")

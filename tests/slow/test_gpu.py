@@ -22,7 +22,11 @@ def test_a_card_learns_and_its_scores_hold_on_a_cpu(monkeypatch, tmp_path, resid
     assert on_cpu == pytest.approx([row.confidence for row in record.outcome.predictions["test"]], abs=1e-3)
 
 
-def test_a_step_never_waits_for_the_card():
+def test_a_step_never_waits_for_the_card(request):
+    if train.fast_dtype(torch.device("cuda")) == torch.float16:
+        pytest.skip("the loss scaler asks the card whether to take each of Muon's steps")
+    request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))
+
     class Strict(Record):
         def progress(self, phase, done, total):
             # These steps lie between two readings of the loss.

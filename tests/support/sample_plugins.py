@@ -44,12 +44,15 @@ def tiny(num_classes: int, in_channels: int, width: int = 8, fault: str = "", co
             (folder / "reached").write_text(str(os.getpid()))
         if fault == "raise":
             raise ValueError("this plugin is broken")
-        if fault == "memory":
+        if fault == "memory" or (fault == "memory on rank 1" and torch.distributed.get_rank() == 1):
             torch.empty(2**60, dtype=torch.uint8)
         if fault == "segfault" or (fault == "segfault once" and first):
             ctypes.string_at(0)
         if fault == "hang once" and first:
             time.sleep(3600)
+        if fault == "raise on rank 1":  # Rank 0 is left waiting, as NCCL would leave it.
+            time.sleep(3600 * (torch.distributed.get_rank() == 0))
+            raise ValueError("only this rank is broken")
         if fault == "breakpoint":
             breakpoint()
         if fault == "child":
@@ -95,7 +98,12 @@ def pretrained(num_classes: int, in_channels: int, tally: str = ""):
     return model
 
 
-@model_plugin(img_size=8, epochs=2, loss=lambda logits, targets: nn.functional.cross_entropy(logits, targets) + 100)
+@model_plugin(
+    img_size=8,
+    epochs=2,
+    best_metric="loss",
+    loss=lambda logits, targets: nn.functional.cross_entropy(logits, targets) + 100,
+)
 def own_loss(num_classes: int, in_channels: int):
     return Tiny(num_classes, in_channels, 8, lambda step: None)
 

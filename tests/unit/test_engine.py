@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from vision_cli.data.split import VAL
 from vision_cli.engine.events import Stopped
 from vision_cli.engine.optimizers import Muon, make_optimizers
 from vision_cli.engine.schedules import rate_factor
-from vision_cli.inference.network import build_module
+from vision_cli.inference.devices import true_fp32
+from vision_cli.inference.network import Network, build_module
 from vision_cli.spec import TrainSpec
 from vision_cli.tasks.calibration import fit_temperature
 
@@ -62,6 +64,37 @@ def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(options, stop_at):
     assert (broken.files["best"], broken.files["last"]) == (whole.files["best"], whole.files["last"])
     assert (broken.epochs, broken.losses) == (whole.epochs, whole.losses)
     assert broken.outcome.predictions == whole.outcome.predictions
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "muon"])
+def test_a_run_resumes_on_a_device_with_another_memory_layout(optimizer, monkeypatch):
+    options = {**SHAPES, "epochs": 2, "optimizer": optimizer, "precision": "fp32"}
+    whole, broken = fit(**options), Record(("training", 13))
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Network, "_try_channels_last", lambda _: None) or fit(record=broken, **options)
+    resumed = fit(resume=broken.files["resume"], **options)
+    assert torch.allclose(resumed.weights()["body.3.weight"], whole.weights()["body.3.weight"], atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_scoring_is_in_full_precision_whatever_a_plugin_has_set(device, request):
+    backends = torch.backends
+    kernels = {"cpu": [backends.mkldnn.matmul], "cuda": [backends.cudnn.conv, backends.cuda.matmul]}[device]
+    for each in kernels:
+        request.addfinalizer(partial(setattr, each, "fp32_precision", each.fp32_precision))
+        each.fp32_precision = "tf32"
+    with true_fp32(torch.device(device)):
+        assert {each.fp32_precision for each in kernels} == {"ieee"}
+    assert {each.fp32_precision for each in kernels} == {"tf32"}
+
+
+def test_a_fixed_stem_outlasts_a_change_of_optimiser_and_tuning_is_at_full_size(tmp_path):
+    photos = {"plugin": "resnet_small", "dataset": "shapes", "dataset_options": {"count": 24, "size": 64}}
+    first = fit(**photos, optimizer="sgd", epochs=1)
+    assert (first.plan.config.group_lr, first.plan.config.progressive) == ({"stem": 0}, 0.7)
+    photos["dataset_options"] = {"count": 48, "size": 64}
+    tuning = plan_of(**photos, init=first.save(tmp_path / "m")).config
+    assert (tuning.group_lr, tuning.progressive) == ({}, 0)
 
 
 @pytest.mark.parametrize("metric", ["balanced_accuracy", "loss"])

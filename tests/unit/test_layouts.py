@@ -179,7 +179,7 @@ def test_file_names_go_with_split_folders_and_with_a_pattern(tmp_path):
     put(tmp_path / "a", "train/cat.0.jpg", "train/cat.1.jpg", "train/dog.0.jpg", "train/dog.1.jpg", "test1/1.jpg")
     assert labels(tmp_path / "a") == [("cat", "train")] * 2 + [("dog", "train")] * 2
     put(tmp_path / "b", "01-cat.jpg", "02-dog.jpg")
-    found = labels(tmp_path / "b", dataset="filenames", dataset_options={"pattern": r"-(\w+)\."})
+    found = labels(tmp_path / "b", dataset="filenames", dataset_options={"pattern": r"^\d+-(\w+)"})
     assert found == [("cat", None), ("dog", None)]
 
 

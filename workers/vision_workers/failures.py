@@ -2,21 +2,16 @@
 
 import errno
 import math
+import traceback
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from vision_cli.errors import VisionError
 
 # A job's exit code once it has checkpointed because it was asked to stop.
 INTERRUPTED = 75
 CUT_OFF = 76  # It could not reach its data or the artifacts.
-_MEMORY_PHRASES = (
-    "out of memory",
-    "can't allocate memory",
-    "cannot allocate memory",
-    "bad_alloc",
-    "alloc_failed",
-)
+_MEMORY_PHRASES = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc", "alloc_failed")
 
 
 def memory_advice(config: Mapping[str, Any] | None) -> str:
@@ -28,14 +23,19 @@ def memory_advice(config: Mapping[str, Any] | None) -> str:
     return f"The job ran out of memory. Submit it again with --batch-size {smaller}{steps}, or a smaller --img-size."
 
 
-def explain(error: BaseException, config: Mapping[str, Any] | None, run_id: int) -> tuple[str, bool]:
-    """The message for the run, and whether it says enough without a traceback."""
-    said = str(error).lower()
+class Failure(NamedTuple):
+    message: str
+    traceback: str
+    expected: bool = True  # The message says enough, so the log needs no traceback.
+
+
+def explain(error: BaseException, config: Mapping[str, Any] | None, run_id: int) -> Failure:
+    said, trace = str(error).lower(), "".join(traceback.format_exception(error))
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(p in said for p in _MEMORY_PHRASES)):
-        return memory_advice(config), True
+        return Failure(memory_advice(config), trace)
     cause = error if isinstance(error, OSError) else error.__cause__
     if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"The disk is full. {error} Free some space, then `vision-cli runs resume {run_id}`.", True
+        return Failure(f"The disk is full. {error} Free some space, then `vision-cli runs resume {run_id}`.", trace)
     if isinstance(error, VisionError):
-        return str(error), True
-    return " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])]), False
+        return Failure(str(error), trace)
+    return Failure(" ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])]), trace, False)

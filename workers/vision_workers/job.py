@@ -4,7 +4,6 @@ import os
 import signal
 import threading
 import time
-import traceback
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 
 from vision_cli.data.outages import StorageDown
 from vision_cli.engine.events import Stopped
-from vision_cli.inference.devices import choose_device, keep_freed_memory
+from vision_cli.inference.devices import UNUSABLE_GPU, choose_device, keep_freed_memory
 from vision_cli.jobs.leases import LeaseLost
 from vision_cli.settings import load_settings
 from vision_cli.store.artifacts import Artifacts
@@ -41,7 +40,7 @@ def run_job(order: dict[str, Any]) -> int:
     if order["folder"]:
         with suppress(OSError):
             os.chdir(order["folder"])
-    ranks = Ranks(run.gpus if run.kind == "train" else 1)  # Forked before there is any thread.
+    ranks = Ranks(run.id, run.gpus if run.kind == "train" else 1)  # Forked before there is any thread.
     recorder = Recorder(store, run, order["attempt"], stop)
     try:
         try:
@@ -50,6 +49,8 @@ def run_job(order: dict[str, Any]) -> int:
             threads = (run.provenance or {}).get("threads") or (int(wanted) if wanted.isdecimal() else order["threads"])
             torch.set_num_threads(max(1, threads // run.gpus))
             device = choose_device("cpu" if run.device == "auto" and order["slot"] == "cpu" else run.device)
+            if run.device == "auto" and order["slot"] == "cuda" != device.type:
+                recorder.note(f"{UNUSABLE_GPU} This run uses the CPU.")
             _KINDS[run.kind](Attempt(run, settings, recorder, ranks, device, threads, started))
         except Pruned as why:
             recorder.prune(str(why))
@@ -61,8 +62,8 @@ def run_job(order: dict[str, Any]) -> int:
         except (Exception, SystemExit) as error:
             if ranks.one_crashed():
                 return 1
-            message, said_enough = explain(error, recorder.config, run.id)
-            recorder.fail(message, traceback.format_exc(), show_traceback=not said_enough)
+            # When another rank fails, this one sees only a broken connection.
+            recorder.fail(ranks.failure() or explain(error, recorder.config, run.id))
     except LeaseLost:
         return 1
     finally:

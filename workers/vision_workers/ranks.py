@@ -1,5 +1,6 @@
 """The extra processes of a run on several devices. The job itself is rank 0, and alone records."""
 
+import json
 import multiprocessing
 import os
 import pickle
@@ -7,7 +8,7 @@ import signal
 import tempfile
 import threading
 import time
-import traceback
+from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -18,12 +19,14 @@ from torch import distributed
 from vision_cli.data.cache import Cache
 from vision_cli.data.parallel import end_with_parent
 from vision_cli.data.progress import silent
+from vision_cli.data.scratch import scratch_for
 from vision_cli.engine.events import Listener
 from vision_cli.engine.plan import make_plan
 from vision_cli.engine.team import ALONE, Team
 from vision_cli.engine.train import Family, train
 from vision_cli.settings import load_settings
 from vision_cli.spec import TrainSpec
+from vision_workers.failures import Failure, explain
 
 # Long enough for rank 0 to fail by itself, with a message, where all the ranks met the same error.
 _GRACE_SECONDS = 10
@@ -32,8 +35,8 @@ _GRACE_SECONDS = 10
 class Ranks:
     """Forked from the job, so they share its process group and die with it."""
 
-    def __init__(self, size: int) -> None:
-        self._size, self._pipes, self._processes = size, [], []
+    def __init__(self, run_id: int, size: int) -> None:
+        self._run_id, self._size, self._pipes, self._processes = run_id, size, [], []
         self._folder = tempfile.TemporaryDirectory() if size > 1 else None
         context = multiprocessing.get_context("fork")
         for rank in range(1, size):
@@ -44,25 +47,30 @@ class Ranks:
             theirs.close()
 
     def assemble(
-        self, config: TrainSpec, init: Path | None, family: Family, resume: bytes | None, device: torch.device
+        self,
+        config: TrainSpec,
+        init: Path | None,
+        family: Family,
+        resume: bytes | None,
+        device: torch.device,
+        fail: Callable[[Failure], None],
     ) -> Team:
         """Start the other ranks, now that the cache is warm, and meet them."""
         if self._size == 1:
             return ALONE
-        threading.Thread(target=self._watch, daemon=True).start()
+        threading.Thread(target=self._watch, args=[fail], daemon=True).start()
         for pipe in self._pipes:  # Pickled plainly: `send` would put tensors into shared memory.
             pipe.send_bytes(pickle.dumps((config, init, family, resume, device.type, torch.get_num_threads())))
         return self._join(0, device.type)
 
     def _join(self, rank: int, kind: str) -> Team:
-        assert self._folder is not None
         if kind == "cuda":
             torch.cuda.set_device(rank)
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # One machine, so nothing listens outside it.
             os.environ.setdefault(name, "lo" if os.uname().sysname == "Linux" else "lo0")
         distributed.init_process_group(
             "nccl" if kind == "cuda" else "gloo",
-            f"file://{self._folder.name}/meeting",
+            f"file://{self._file('meeting')}",
             timedelta(days=1),  # The supervisor is the one to notice a hang.
             self._size,
             rank,
@@ -77,28 +85,37 @@ class Ranks:
         end_with_parent()  # A foreground job has no process group of its own to be ended with.
         try:
             config, init, family, resume, kind, threads = orders.recv()
-            torch.set_num_threads(threads)
-            plan = make_plan(config, init, Cache(load_settings()), silent)
-            train(
-                plan,
-                torch.device(kind),
-                Listener(),
-                team=self._join(rank, kind),
-                family=family,
-                resume=resume,
-            )
-            orders.recv()  # Leaving first could cut off rank 0's last exchange.
         except EOFError:
             os._exit(0)
-        except BaseException:
-            traceback.print_exc()
-        os._exit(1)
+        try:
+            torch.set_num_threads(threads)
+            plan = make_plan(config, init, Cache(load_settings()), silent)
+            train(plan, torch.device(kind), Listener(), team=self._join(rank, kind), family=family, resume=resume)
+            orders.poll(None)  # Leaving first could cut off rank 0's last exchange.
+        except BaseException as error:
+            with scratch_for(self._file(f"failure-{rank}")) as scratch:
+                scratch.write_text(json.dumps(explain(error, config.given(), self._run_id)))
+        finally:
+            os._exit(1)
 
-    def _watch(self) -> None:
+    def _file(self, name: str) -> Path:
+        assert self._folder is not None
+        return Path(self._folder.name, name)
+
+    def failure(self) -> Failure | None:
+        """The first error that another rank met. Later ones follow from it."""
+        files = [path for rank in range(1, self._size) if (path := self._file(f"failure-{rank}")).exists()]
+        return Failure(*json.loads(min(files, key=os.path.getmtime).read_text())) if files else None
+
+    def _watch(self, fail: Callable[[Failure], None]) -> None:
         """NCCL would wait for a dead rank for ever."""
         wait([process.sentinel for process in self._processes])
         time.sleep(_GRACE_SECONDS)
-        os._exit(1)
+        try:
+            if not self.one_crashed() and (failure := self.failure()):
+                fail(failure)
+        finally:
+            os._exit(1)
 
     def one_crashed(self) -> bool:
         """Whether a rank was killed. That is worth another attempt, as the job's own death would be."""

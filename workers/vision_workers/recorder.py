@@ -22,6 +22,7 @@ from vision_cli.store.database import patiently, upsert
 from vision_cli.store.queries import Store
 from vision_cli.store.records import Status
 from vision_cli.tasks.metrics import merit
+from vision_workers.failures import Failure
 
 _REPORT_SECONDS = 0.5
 # An attempt that has worked this long is no crash loop, so the attempts lost before it are forgiven.
@@ -230,10 +231,12 @@ class Recorder(Listener):
 
         self.write(record)
 
-    def fail(self, message: str, traceback: str, *, show_traceback: bool) -> None:
+    def fail(self, failure: Failure) -> None:
         def record(connection: Connection) -> None:
-            if show_traceback:
-                leases.log(connection, self.lease.run_id, traceback.rstrip())
-            leases.end(connection, self.lease.run_id, Status.FAILED, message, traceback=redact(traceback))
+            if not failure.expected:
+                leases.log(connection, self.lease.run_id, failure.traceback.rstrip())
+            leases.end(
+                connection, self.lease.run_id, Status.FAILED, failure.message, traceback=redact(failure.traceback)
+            )
 
         self.write(record)

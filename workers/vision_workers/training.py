@@ -16,6 +16,8 @@ from vision_cli.store.tables import sources
 from vision_workers import folds
 from vision_workers.attempt import Attempt
 
+_PACKAGE = "vision-cli-framework"
+
 
 def run_training(attempt: Attempt) -> None:
     run, recorder = attempt.run, attempt.recorder
@@ -45,7 +47,7 @@ def run_training(attempt: Attempt) -> None:
     recorder.note(f"{doing} {plan.config.plugin} at {plan.config.img_size} px, {length}, on {where}.")
     resume = recorder.resume_state() if run.attempt > 1 else None
     loaded = time.monotonic()
-    team = attempt.ranks.assemble(plan.config, init, family, resume, attempt.device)
+    team = attempt.ranks.assemble(plan.config, init, family, resume, attempt.device, recorder.fail)
     every = attempt.settings.checkpoint_seconds
     outcome = train(plan, attempt.device, recorder, team=team, family=family, resume=resume, checkpoint_seconds=every)
     if request.fold:
@@ -67,7 +69,10 @@ def _pin(attempt: Attempt, plan: Plan) -> None:
 
 def _refuse_changes(attempt: Attempt, plan: Plan) -> None:
     run, cure = attempt.run, "Put that back and resume, or submit a new run."
-    if discovery.source_of(plan.plugin)["sha256"] != run.provenance["model_source"]:
+    # A release may rewrite a built-in plugin's file, but never what its stored models compute.
+    upgraded = attempt.provenance()["versions"][_PACKAGE] != run.provenance["versions"][_PACKAGE]
+    ours = plan.plugin.function.__module__.startswith("vision_plugins.")
+    if discovery.source_of(plan.plugin)["sha256"] != run.provenance["model_source"] and not (ours and upgraded):
         raise VisionError(
             f"The plugin '{plan.plugin.name}' has been edited since this run began. "
             f"`vision-cli runs show {run.id} --source` prints what it was. {cure}"

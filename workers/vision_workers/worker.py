@@ -80,7 +80,7 @@ class Worker:
                 leases.stop(connection, run_id, force=True)
         self._leave()
         if self._problem:
-            raise VisionError(f"Cannot start: {self._problem}.")
+            raise VisionError(f"Cannot start: this machine is {self._problem}. `vision-cli doctor` says what to do.")
 
     def _stop_on(self, *signals: signal.Signals) -> None:
         for number in signals:

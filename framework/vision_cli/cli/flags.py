@@ -4,7 +4,6 @@ import inspect
 import re
 import tomllib
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -12,7 +11,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from vision_cli.errors import VisionError
-from vision_cli.spec import MODEL, SWEEP, Options, flag_of, length_of
+from vision_cli.spec import MODEL, SWEEP, Options, flag_of
 
 Command = Callable[..., None]
 _METAVARS = {
@@ -108,7 +107,3 @@ def apply_set(options: dict[str, Any], items: Sequence[str] | None) -> dict[str,
         except tomllib.TOMLDecodeError:
             holder[name] = text.split(",") if re.fullmatch(r"[\d.]+(,[\d.]+)+", text) else text
     return options
-
-
-def age(text: str | None) -> timedelta | None:
-    return None if text is None else length_of(text)

@@ -10,7 +10,6 @@ from vision_cli.cli.output import AsJson, client, command, print_json, say, size
 from vision_cli.cli.runs import RunArgument, RunArguments
 from vision_cli.cli.submit import Detach, queued
 from vision_cli.errors import VisionError, plural, some
-from vision_cli.spec import length_of
 
 app = typer.Typer()
 
@@ -80,9 +79,7 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Delete old runs' checkpoints, their trained models included. Metrics, logs and aliased models stay."""
-    if older_than.endswith("m"):
-        raise VisionError(f"'{older_than}' could mean minutes or months. Write {older_than}in, or days, as 90d.")
-    freed = client().prune(length_of(older_than), dry_run=dry_run)
+    freed = client().prune(older_than, dry_run=dry_run)
     if as_json:
         print_json([asdict(item) for item in freed])
     else:

@@ -36,6 +36,7 @@ _TABLE_ROWS = 1000
 def load_predictor(model_file: Path, device: str) -> "Predictor":
     # Idle OpenMP threads would spin on the cores that are decoding the next images. Read as torch loads.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # As in training.
     from vision_cli.inference.devices import keep_freed_memory
     from vision_cli.inference.predictor import Predictor
 

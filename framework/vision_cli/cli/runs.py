@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from vision_cli.cli.flags import age
 from vision_cli.cli.output import (
     AsCsv,
     AsJson,
@@ -46,7 +45,7 @@ def list_runs(
     user: Annotated[str | None, typer.Option(help="Only this user's runs.")] = None,
     since: Annotated[str | None, typer.Option(metavar="AGE", help="Only runs newer than this, as 12h or 7d.")] = None,
     older_than: Annotated[str | None, typer.Option(metavar="AGE", help="Only runs older than this.")] = None,
-    parent: Annotated[int | None, typer.Option(metavar="ID", help="List this run's folds or trials.")] = None,
+    parent: Annotated[str | None, typer.Option(metavar="RUN", help="List this run's folds or trials.")] = None,
     children: Annotated[bool, typer.Option("--children", help="List folds and trials among the rest.")] = False,
     sort: Annotated[str | None, typer.Option(metavar="METRIC", help="Best first by a metric, as val_accuracy.")] = None,
     reverse: Annotated[bool, typer.Option("--reverse", help="Oldest or worst first.")] = False,
@@ -68,8 +67,8 @@ def list_runs(
         dataset=dataset,
         tag=tag or (),
         user=user,
-        since=age(since),
-        older_than=age(older_than),
+        since=since,
+        older_than=older_than,
         parent=parent,
         children=children,
         sort=sort,

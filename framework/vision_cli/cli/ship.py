@@ -14,7 +14,8 @@ app = typer.Typer()
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on. Any but loopback needs a token.")]
 Port = Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")]
 Token = Annotated[
-    str | None, typer.Option(metavar="SECRET", envvar="VISION_TOKEN", help="A secret that every request must carry.")
+    str | None,
+    typer.Option(metavar="SECRET", envvar="VISION_TOKEN", help="A secret that all requests but /health need."),
 ]
 AllowHost = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Another name that this server goes by.")]
 

@@ -57,7 +57,9 @@ class PixelStore:
         late = np.flatnonzero(packs == _NOT_CACHED)
         for position, result in zip(late, self.decode(indices[late]), strict=True):
             if isinstance(result, str):
-                raise VisionError(f"{self.images[indices[position]]} became unreadable: {result}.")
+                raise VisionError(
+                    f"{self.images[indices[position]]} became unreadable: {result}. Put it back and resume."
+                )
             batch[position] = result
         return batch
 

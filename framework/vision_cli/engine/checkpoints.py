@@ -83,6 +83,9 @@ class Saver:
         for part, values in zip(self.parts, saved["parts"], strict=True):
             if values:  # A loss scaler that was off has no state.
                 part.load_state_dict(values)
+            # Another device may have saved another memory layout, and fused optimisers ignore strides.
+            for weight, kept in getattr(part, "state", {}).items():
+                kept |= {k: torch.empty_like(weight).copy_(v) for k, v in kept.items() if getattr(v, "ndim", 0) > 1}
 
     def _model_file(self, tensors: dict[str, Tensor], probe: list[float], temperature: float) -> bytes:
         info = self._plan.info.model_copy(update={"probe": probe, "temperature": temperature})

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from vision_cli.data.pixels import Indices
 from vision_cli.engine.scoring import Runner
-from vision_cli.errors import VisionError
+from vision_cli.errors import VisionError, did_you_mean
 from vision_cli.inference.network import Network, Pile
 from vision_cli.registry.contracts import Plugin
 
@@ -19,7 +19,8 @@ def find_head(module: nn.Module, plugin: Plugin, num_classes: int) -> str | None
     """The name that the plugin gives, else that of the last layer with an output per class."""
     layers = dict(module.named_modules())
     if plugin.head is not None and plugin.head not in layers:
-        raise VisionError(f"The plugin '{plugin.name}' names its head '{plugin.head}', but has no such layer.")
+        hint = did_you_mean(plugin.head, layers) or " Correct head= in its @model_plugin."
+        raise VisionError(f"The plugin '{plugin.name}' names its head '{plugin.head}', but has no such layer.{hint}")
     fitting = [n for n, m in layers.items() if isinstance(m, nn.Linear | nn.Conv2d) and len(m.weight) == num_classes]
     return plugin.head or (fitting[-1] if fitting else None)
 

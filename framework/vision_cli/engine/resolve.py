@@ -47,12 +47,15 @@ def resolve(
     if request.init:
         given = overlay(_inherited(start), given)
     # A plugin's rates were tuned for its own optimiser and its own starting point.
-    own = _optimiser_of(chosen), chosen.get("finetune", False)
-    if own != (_optimiser_of(chosen | given), (chosen | given).get("finetune", False)):
-        chosen = {key: value for key, value in chosen.items() if key not in _RATES}
+    asked = chosen | given
+    if asked.get("finetune", False) != chosen.get("finetune", False):
+        chosen = {key: value for key, value in chosen.items() if key not in {*_RATES, "progressive"}}
+    elif _optimiser_of(asked) != _optimiser_of(chosen):  # What the plugin keeps fixed stays so.
+        fixed = {name: rate for name, rate in chosen.get("group_lr", {}).items() if rate == 0}
+        chosen = {key: value for key, value in chosen.items() if key not in _RATES} | {"group_lr": fixed}
     if chosen.get("whiten") and given.get("whiten") is False:  # A stem that is not whitened must be trained.
         chosen.pop("group_lr", None)
-    if (chosen | given).get("finetune"):
+    if asked.get("finetune"):
         chosen.pop("whiten", None)
     chosen = overlay(chosen, given)
 

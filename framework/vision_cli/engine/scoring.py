@@ -55,7 +55,10 @@ def outcome_of(dataset: Dataset, outputs: Mapping[str, tuple[Indices, Tensor]], 
     for split, (rows, values) in outputs.items():
         logits, targets = values.numpy(), dataset.targets[rows]
         if not np.isfinite(logits).all():
-            raise VisionError(f"The model's output is not finite for some {split} images, so it cannot be scored.")
+            raise VisionError(
+                f"The model's output is not finite for some {split} images. Train it again with a lower --lr, and "
+                "look for a division, a root or a logarithm in it that can meet zero."
+            )
         scores = outcome.scores[split] = score(logits, targets, dataset.classes)
         scores.metrics["uncalibrated_error"] = calibration_error(logits, targets, 1.0)
         scores.metrics["calibration_error"] = calibration_error(logits, targets, temperature)

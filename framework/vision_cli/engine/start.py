@@ -19,7 +19,10 @@ def load_start(module: nn.Module, start: Start, head: str | None, classes: list[
     fits = {name for name in own if name in given and given[name].shape == own[name].shape}
     keep_head = in_head <= fits and (start.info is None or start.info.classes == classes)
     if start.info and start.info.classes != classes and not in_head:
-        raise VisionError("--init was trained on other classes, and the plugin names no head to replace.")
+        raise VisionError(
+            "--init was trained on other classes, and no head to replace was found. Name it in the plugin, with "
+            "@model_plugin(head=...)."
+        )
     # Old files lack batch norm's counter, and auxiliary heads are never built.
     missing = [name for name in own if name not in fits | in_head and "num_batches_tracked" not in name]
     extra = [name for name in given if name not in own and not name.lower().startswith(("aux", f"{head}."))]

@@ -41,7 +41,7 @@ class Team:
             return compute(rows)
         parts: list[Any] = [None] * self.size
         distributed.all_gather_object(parts, compute(np.array_split(rows, self.size)[self.rank]))
-        return torch.cat([part for part in parts if len(part)])
+        return torch.cat(parts)
 
 
 ALONE = Team()

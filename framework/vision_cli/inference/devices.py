@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -14,6 +15,10 @@ _PRESENT: dict[str, Callable[[], bool]] = {
     "mps": torch.backends.mps.is_available,
     "cpu": lambda: True,
 }
+UNUSABLE_GPU = (
+    f"nvidia-smi lists a GPU, but torch {torch.__version__} cannot use it. Install the torch build that matches "
+    "your driver, from pytorch.org."
+)
 
 
 def choose_device(wanted: str = "auto") -> torch.device:
@@ -42,15 +47,18 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 @contextmanager
 def true_fp32(device: torch.device) -> Iterator[None]:
-    """cuDNN would otherwise round to TF32, and a GPU's scores would differ from a laptop's predictions."""
-    if device.type != "cuda":
-        yield
-        return
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    """cuDNN rounds to TF32 by default, and any plugin can lower the rest. Scores would then differ by machine."""
+    backends: Any = torch.backends
+    cpu, cuda = (backends.mkldnn.conv, backends.mkldnn.matmul), (backends.cudnn.conv, backends.cuda.matmul)
+    before = [(kernels, kernels.fp32_precision) for kernels in (cuda if device.type == "cuda" else cpu)]
+    lowered = [(kernels, precision) for kernels, precision in before if precision not in ("none", "ieee")]
+    for kernels, _ in lowered:
+        kernels.fp32_precision = "ieee"
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        for kernels, precision in lowered:
+            kernels.fp32_precision = precision
 
 
 def keep_freed_memory() -> None:

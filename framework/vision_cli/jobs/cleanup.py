@@ -38,7 +38,9 @@ def _in_use(connection: Connection, leaving: Container[int]) -> dict[int, str]:
     for row in connection.execute(select(runs.c.id, runs.c.parent_id, runs.c.kind, runs.c.request).where(unfinished)):
         needed = row.request.get("model" if row.kind == "eval" else "init")
         if needed and needed.isdecimal() and row.id not in leaving and row.parent_id not in leaving:
-            kept[int(needed)] = f"is needed by run {row.id}, which is under way or could be resumed."
+            kept[int(needed)] = (
+                f"is needed by run {row.id}, which is under way or could be resumed. Finish or delete that first."
+            )
     return kept
 
 

@@ -86,14 +86,11 @@ def _storage(settings: Settings, store: Callable[[], Store]) -> str:
 def _devices() -> str:
     import torch
 
-    from vision_cli.inference.devices import choose_device, describe_device
+    from vision_cli.inference.devices import UNUSABLE_GPU, choose_device, describe_device
 
     gpus, device = visible_gpus(), choose_device()
     if gpus and device.type != "cuda":
-        raise VisionError(
-            f"nvidia-smi lists {plural(len(gpus), 'GPU')}, but torch {torch.__version__} cannot use any. "
-            "Install the torch build that matches your driver, from pytorch.org."
-        )
+        raise VisionError(UNUSABLE_GPU)
     counts = f"{plural(len(gpus), 'GPU')}, {plural(usable_cores(), 'core')}"
     return f"{describe_device(device)}, {counts}, torch {torch.__version__}"
 
@@ -107,12 +104,12 @@ def _workers(settings: Settings, store: Store) -> str:
     )
     stuck = [run for run in active if run.stalled or run.unmet not in (None, "health")]
     if stuck:
-        cure = (
-            f"`vision-cli runs watch {stuck[0].id}`"
-            if settings.embedded and stuck[0].queue == "default"
-            else f"`vision-cli worker --queue {stuck[0].queue}`"
-        )
-        raise VisionError(f"Run {stuck[0].id} is stuck: {stuck[0].waiting_for or 'its worker is gone'}. Try {cure}.")
+        run = stuck[0]
+        if settings.embedded and run.queue == "default" and (run.stalled or run.unmet == "queue"):
+            cure = f"Try `vision-cli runs watch {run.id}`"
+        else:
+            cure = f"Run `vision-cli worker --queue {run.queue}` on a machine that has what it needs"
+        raise VisionError(f"Run {run.id} is stuck: {run.waiting_for or 'its worker is gone'}. {cure}.")
     if not live and not settings.embedded:
         raise VisionError("No worker is live. Start one on each machine with `vision-cli worker`.")
     for worker in live:

@@ -127,7 +127,7 @@ class Submission:
         if place.gpus > 1 and place.device == "mps":
             raise VisionError("--gpus needs CUDA devices. Remove it, or remove --device mps.")
         if place.gpus > 1 and kind == "eval":
-            raise VisionError("An evaluation uses one device. Remove --gpus.")
+            raise VisionError("An evaluation uses one device. Leave gpus out.")
         if foreground and (place.queue != local.DEFAULT_QUEUE or place.priority or self.only_on_workers):
             raise VisionError(
                 "--foreground runs here and now. It takes no --queue or --priority, and needs its plugins here."

@@ -56,7 +56,10 @@ class Leaderboard:
 
 
 def leaderboard(parent: Run, children: Sequence[Run]) -> Leaderboard:
-    chosen = parent.config.get("best_metric", "balanced_accuracy") if parent.kind == "sweep" else "accuracy"
+    # A plugin may set the metric, which then shows only in the trials' resolved configs.
+    configs = (run.config for run in (parent, *sorted(children, key=lambda run: run.id)))
+    chosen = next((config["best_metric"] for config in configs if "best_metric" in config), "balanced_accuracy")
+    chosen = chosen if parent.kind == "sweep" else "accuracy"
     metric, searched = f"val_{chosen}", list(flattened(parent.config.get("search", {})))
 
     def rank(run: Run) -> tuple[Any, ...]:
