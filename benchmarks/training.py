@@ -15,12 +15,7 @@ Peers = dict[str, tuple[float, list[object]]]  # The target ratio, and the scrip
 
 
 def _race(
-    bench: Bench,
-    job: str,
-    ours: Sequence[object],
-    metric: str,
-    peers: Peers,
-    folder: Sequence[object] = (),
+    bench: Bench, job: str, ours: Sequence[object], metric: str, peers: Peers, folder: Sequence[object] = ()
 ) -> None:
     """Each seed runs us with an empty cache and with a full one, then on any `folder`, and then each peer."""
     results: dict[str, list[tuple[float, float]]] = {}

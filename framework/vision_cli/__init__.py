@@ -10,14 +10,7 @@ if TYPE_CHECKING:
     from vision_cli.data.torch_dataset import samples_from_torch
     from vision_cli.errors import VisionError
     from vision_cli.inference.predictor import Prediction, Predictor
-    from vision_cli.registry.contracts import (
-        DataSummary,
-        Note,
-        Sample,
-        Skipped,
-        dataset_plugin,
-        model_plugin,
-    )
+    from vision_cli.registry.contracts import DataSummary, Note, Sample, Skipped, dataset_plugin, model_plugin
     from vision_cli.store.records import Run
 
 __all__ = [

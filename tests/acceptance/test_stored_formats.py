@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-
 from sqlalchemy import update
+
+from support.shell import ROOT, install, until
 from vision_cli.store.tables import runs
-from support.shell import until, ROOT, install
 
 FIXTURES = ROOT / "tests/fixtures"
 ENTRY_POINTS = """

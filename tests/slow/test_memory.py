@@ -18,11 +18,7 @@ def capped(megabytes, code, *words):
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (megabytes * 2**20,) * 2)
 
-    variables = os.environ | {
-        "OPENBLAS_NUM_THREADS": "1",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(ROOT / "tests"),
-    }
+    variables = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests")}
     return subprocess.run(
         [sys.executable, "-c", code, *map(str, words)], preexec_fn=cap, env=variables, capture_output=True, text=True
     )

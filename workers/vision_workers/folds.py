@@ -81,8 +81,5 @@ def gather(attempt: Attempt, plan: Plan) -> tuple[Family, dict[str, float]]:
         accuracies.append(child.metrics["val_accuracy"] or 0.0)
     attempt.recorder.note(f"The folds' accuracies: {', '.join(f'{value:.1%}' for value in accuracies)}.")
     pooled = plan.dataset.catalog.ids[plan.dataset.rows(TRAIN)].tolist()
-    spread = {
-        "cv_accuracy_mean": statistics.fmean(accuracies),
-        "cv_accuracy_std": statistics.stdev(accuracies),
-    }
+    spread = {"cv_accuracy_mean": statistics.fmean(accuracies), "cv_accuracy_std": statistics.stdev(accuracies)}
     return Family(features=_features(attempt, attempt.run.id, pooled), out_of_fold=(ids, torch.cat(logits))), spread

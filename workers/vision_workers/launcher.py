@@ -127,12 +127,7 @@ class Launcher:
 
     def start(self, run: Row[Any]) -> Job:
         self._ensure(run.local)
-        order = {
-            "run": run.id,
-            "attempt": run.attempt,
-            "slot": self._slot.kind,
-            "threads": self._slot.threads,
-        }
+        order = {"run": run.id, "attempt": run.attempt, "slot": self._slot.kind, "threads": self._slot.threads}
         order |= {"folder": run.local and run.local["folder"], "attached": self.attached}
         output, into = (None, None) if self.attached else os.pipe()
         try:

@@ -109,11 +109,7 @@ class Recorder(Listener):
             self._clear(connection, tables.epoch_metrics, tables.epoch_metrics.c.epoch > epoch)
             self._clear(connection, tables.step_losses, tables.step_losses.c.step > step)
             if step:
-                leases.log(
-                    connection,
-                    self.lease.run_id,
-                    f"Resuming at step {step:,}, after {plural(epoch, 'epoch')}.",
-                )
+                leases.log(connection, self.lease.run_id, f"Resuming at step {step:,}, after {plural(epoch, 'epoch')}.")
 
         self.write(forget_the_rest, epoch=epoch if epoch >= 0 else None)
 

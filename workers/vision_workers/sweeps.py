@@ -56,10 +56,7 @@ def run_sweep_step(attempt: Attempt) -> None:
                 f"{str(entry.name).capitalize()} (run {entry.run}) {entry.status}, {settings}: {result}",
             )
         if active or new:
-            kept = {
-                "points": [trial.point for trial in tried],
-                "reported": state["reported"] + [e.run for e in news],
-            }
+            kept = {"points": [trial.point for trial in tried], "reported": state["reported"] + [e.run for e in news]}
             families.wait(connection, run, new, len(trials) - active, options.trials or 0, kept)
 
     attempt.recorder.write(step)
@@ -77,10 +74,7 @@ def _crown(attempt: Attempt, board: Leaderboard, trials: list[Run]) -> None:
         raise VisionError(f"No trial succeeded.{cause}")
     if len({trial.data["fingerprint"] for trial in finished}) > 1:
         raise VisionError("The data changed during the sweep, so its trials do not compare. Submit it again.")
-    winner, row = (
-        patiently(lambda: attempt.store.run(board.entries[0].run)),
-        attempt.row(board.entries[0].run),
-    )
+    winner, row = patiently(lambda: attempt.store.run(board.entries[0].run)), attempt.row(board.entries[0].run)
     started, outcome = time.monotonic(), None
     if winner.counts and winner.counts["test"]:
         outcome = score_model(attempt, EvalSpec(model=str(winner.id), on="test"), describe=False)
@@ -100,10 +94,5 @@ def _crown(attempt: Attempt, board: Leaderboard, trials: list[Run]) -> None:
 
     metrics = {name: value for name, value in winner.metrics.items() if value is not None}
     results = winner.results | {"winner": winner.id, "timings": {"scoring": time.monotonic() - started}}
-    values = {
-        "data": row.data,
-        "provenance": row.provenance,
-        "dataset": row.dataset,
-        "best_epoch": row.best_epoch,
-    }
+    values = {"data": row.data, "provenance": row.provenance, "dataset": row.dataset, "best_epoch": row.best_epoch}
     attempt.recorder.succeed(outcome, results, metrics, adopt, **values)

@@ -57,10 +57,7 @@ def run_training(attempt: Attempt) -> None:
 
 
 def _pin(attempt: Attempt, plan: Plan) -> None:
-    code = {
-        "model": discovery.source_of(plan.plugin),
-        "dataset": discovery.source_of(plan.dataset.catalog.plugin),
-    }
+    code = {"model": discovery.source_of(plan.plugin), "dataset": discovery.source_of(plan.dataset.catalog.plugin)}
     texts = {source["sha256"]: source["source"] for source in code.values()}
     attempt.recorder.write(lambda c: upsert(c, sources, [{"sha256": k, "text": texts[k]} for k in sorted(texts)]))
     provenance = attempt.provenance() | {f"{kind}_source": source["sha256"] for kind, source in code.items()}

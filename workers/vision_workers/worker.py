@@ -135,9 +135,7 @@ class Worker:
         with self.database.write() as connection:
             until = connection.execute(select(self.database.now)).scalar_one() + self.settings.lease_seconds
             upsert(
-                connection,
-                workers,
-                [row | {"plugins": self._offered, "live_until": until, "problem": self._problem}],
+                connection, workers, [row | {"plugins": self._offered, "live_until": until, "problem": self._problem}]
             )
             connection.execute(delete(workers).where(workers.c.live_until < until - 7 * 86400))
         self._announced = time.monotonic()

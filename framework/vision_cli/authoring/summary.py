@@ -65,8 +65,4 @@ def layers_of(network: Network) -> tuple[list[Layer], int, int]:
             layer.register_forward_hook(partial(leave, name))
     with counter:
         network.logits([network.probe_pixels()[:1]])
-    return (
-        layers,
-        sum(parameter.numel() for parameter in network.module.parameters()),
-        counter.get_total_flops(),
-    )
+    return layers, sum(parameter.numel() for parameter in network.module.parameters()), counter.get_total_flops()

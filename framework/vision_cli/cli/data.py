@@ -8,17 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from vision_cli.cli.flags import with_flags
-from vision_cli.cli.output import (
-    AsJson,
-    client,
-    command,
-    print_json,
-    print_table,
-    progress_line,
-    say,
-    size,
-    tell,
-)
+from vision_cli.cli.output import AsJson, client, command, print_json, print_table, progress_line, say, size, tell
 from vision_cli.errors import VisionError, plural, some
 from vision_cli.spec import SPLITS, DataSpec, TrainSpec
 

@@ -14,13 +14,7 @@ from vision_cli.errors import VisionError
 from vision_cli.spec import MODEL, SWEEP, Options, flag_of
 
 Command = Callable[..., None]
-_METAVARS = {
-    "data": "PATH",
-    "init": "MODEL",
-    "split": "A/B/C",
-    "rename_class": "OLD=NEW",
-    "time_limit": "TIME",
-}
+_METAVARS = {"data": "PATH", "init": "MODEL", "split": "A/B/C", "rename_class": "OLD=NEW", "time_limit": "TIME"}
 
 
 def bare_type(field: FieldInfo) -> Any:

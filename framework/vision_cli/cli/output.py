@@ -140,11 +140,7 @@ def progress_line(*, plain: bool = False) -> Iterator["Progress"]:
     from rich import progress
     from rich.console import Console
 
-    columns = [
-        progress.SpinnerColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-    ]
+    columns = [progress.SpinnerColumn(), progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
     columns += [progress.TaskProgressColumn(), progress.TimeRemainingColumn()]
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     with progress.Progress(

@@ -62,16 +62,7 @@ def show(
 
         config = example_config(plugin, given, **({"img_size": img_size} if img_size is not None else {}))
         layers, parameters, flops = layers_of(example_network(plugin, config, EXAMPLE.num_classes))
-        main = {
-            "img_size",
-            "channels",
-            "epochs",
-            "batch_size",
-            "optimizer",
-            "lr",
-            "finetune",
-            *plugin.training,
-        }
+        main = {"img_size", "channels", "epochs", "batch_size", "optimizer", "lr", "finetune", *plugin.training}
         about["defaults"] = {key: value for key, value in config.given().items() if key in main}
         about |= {
             "example": asdict(EXAMPLE),
@@ -146,7 +137,6 @@ def check(
         print_json([asdict(result) for result in checks])
     else:
         print_table(
-            ["Check", "State", ""],
-            ([c.name, "problem" if c.problem else "ok", c.problem or ""] for c in checks),
+            ["Check", "State", ""], ([c.name, "problem" if c.problem else "ok", c.problem or ""] for c in checks)
         )
     raise typer.Exit(any(result.problem for result in checks))

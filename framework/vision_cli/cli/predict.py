@@ -96,10 +96,7 @@ def predict(
                 for rank in range(1 if min_confidence else 2, top_k + 1)
                 for name in ("label", "confidence")
             ]
-            print_csv(
-                ["path", "label", "confidence", *others, "error"],
-                (_csv_row(p, len(others)) for p, _ in stream),
-            )
+            print_csv(["path", "label", "confidence", *others, "error"], (_csv_row(p, len(others)) for p, _ in stream))
         else:
             while rows := [_table_row(prediction) for prediction, _ in islice(stream, _TABLE_ROWS)]:
                 print_table(["Image", "Label", "Confidence", "Also"], rows)

@@ -230,8 +230,7 @@ def predictions(
 def compare(
     runs: RunArguments,
     mean_over: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", help="Merge runs that differ only in this setting, such as seed."),
+        str | None, typer.Option(metavar="KEY", help="Merge runs that differ only in this setting, such as seed.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -184,8 +184,7 @@ def _classes(run: "Run", *, always: bool) -> None:
             names = [row["class"] for row in rows]
             say()
             print_table(
-                ["True \\ predicted", *names],
-                [[name, *line] for name, line in zip(names, matrix, strict=True)],
+                ["True \\ predicted", *names], [[name, *line] for name, line in zip(names, matrix, strict=True)]
             )
         say()
 

@@ -116,11 +116,7 @@ def _open(spec: DataSpec, cache: Cache, progress: Progress, plugin: Plugin | Non
 
 
 def scan(
-    spec: DataSpec,
-    cache: Cache,
-    progress: Progress,
-    inherited: DataSpec | None = None,
-    plugin: Plugin | None = None,
+    spec: DataSpec, cache: Cache, progress: Progress, inherited: DataSpec | None = None, plugin: Plugin | None = None
 ) -> Catalog:
     """List a dataset, apply its class rules and any that a model was trained with, and hash each image."""
     plugin, root = _open(spec, cache, progress, plugin)

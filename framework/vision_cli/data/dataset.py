@@ -102,9 +102,7 @@ def for_folds(dataset: Dataset, count: int, fold: int | None, seen: NDArray[np.u
     if fold is None:
         note = f"Train and val are pooled, and divided into {count} folds."
         return replace(
-            dataset,
-            catalog=replace(catalog, notes=[*catalog.notes, note]),
-            splits=np.where(pooled, TRAIN, TEST),
+            dataset, catalog=replace(catalog, notes=[*catalog.notes, note]), splits=np.where(pooled, TRAIN, TEST)
         )
     splits = np.full(len(pooled), TRAIN)
     splits[np.flatnonzero(free)[deal_folds(units[free], dataset.targets[free], count) == fold - 1]] = VAL

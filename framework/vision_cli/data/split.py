@@ -31,10 +31,7 @@ def _least_within(sets: NDArray[Any], values: NDArray[np.uint64]) -> NDArray[np.
 
 
 def stratify(
-    units: NDArray[np.uint64],
-    labels: Codes,
-    shares: tuple[float, float, float],
-    train_only: NDArray[np.bool_],
+    units: NDArray[np.uint64], labels: Codes, shares: tuple[float, float, float], train_only: NDArray[np.bool_]
 ) -> Codes:
     """Split each class by the shares, keeping units whole and every class in train."""
     wanted = _wanted(np.bincount(labels), shares)

@@ -25,12 +25,7 @@ from vision_cli.spec import SPLITS, DataSpec, EvalSpec
 
 
 def select_images(
-    spec: EvalSpec,
-    model: Path,
-    pinned: list[manifest.Pinned],
-    source: DataSpec,
-    cache: Cache,
-    progress: Progress,
+    spec: EvalSpec, model: Path, pinned: list[manifest.Pinned], source: DataSpec, cache: Cache, progress: Progress
 ) -> tuple[Dataset, PixelStore]:
     """The images to score, all marked as one split. `pinned` is the sample list of the model's run."""
     info = read_info(model)

@@ -43,13 +43,7 @@ def seed_everything(*keys: int, device: torch.device) -> None:
 
 class Loop:
     def __init__(
-        self,
-        plan: Plan,
-        runner: Runner,
-        head: str | None,
-        dtype: torch.dtype,
-        saver: Saver,
-        listener: Listener,
+        self, plan: Plan, runner: Runner, head: str | None, dtype: torch.dtype, saver: Saver, listener: Listener
     ) -> None:
         self.config, self.dataset, self.runner, self.dtype = plan.config, plan.dataset, runner, dtype
         self.network, self.team, self.saver, self.listener = runner.network, runner.team, saver, listener

@@ -16,13 +16,7 @@ from vision_cli.data.progress import Progress
 from vision_cli.data.split import TRAIN
 from vision_cli.engine.resolve import resolve
 from vision_cli.errors import VisionError, plural
-from vision_cli.inference.model_file import (
-    ModelInfo,
-    Preprocessing,
-    is_model_file,
-    read_info,
-    read_trained_on,
-)
+from vision_cli.inference.model_file import ModelInfo, Preprocessing, is_model_file, read_info, read_trained_on
 from vision_cli.registry import discovery
 from vision_cli.registry.contracts import Plugin
 from vision_cli.spec import TrainSpec

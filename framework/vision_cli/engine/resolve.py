@@ -28,11 +28,7 @@ _RATES = {"lr", "head_lr", "group_lr", "momentum", "weight_decay"}
 
 
 def resolve(
-    request: TrainSpec,
-    plugin: Plugin,
-    data: DataSummary,
-    dataset: Plugin | None = None,
-    start: ModelInfo | None = None,
+    request: TrainSpec, plugin: Plugin, data: DataSummary, dataset: Plugin | None = None, start: ModelInfo | None = None
 ) -> TrainSpec:
     """A config with every option that applies spelt out. Resolving it again changes nothing."""
     options = resolve_options(plugin, (start.options if start else {}) | request.model)

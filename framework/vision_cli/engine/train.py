@@ -51,11 +51,7 @@ def _network(plan: Plan, device: torch.device, fresh: bool) -> tuple[Network, st
     if fresh and plan.config.whiten and not plan.config.finetune:
         whiten_stem(network, plan)
     head = find_head(module, plan.plugin, len(plan.dataset.classes))
-    return (
-        network,
-        head,
-        bool(plan.start and fresh and load_start(module, plan.start, head, plan.dataset.classes)),
-    )
+    return network, head, bool(plan.start and fresh and load_start(module, plan.start, head, plan.dataset.classes))
 
 
 def _frozen_head(network: Network, head: str | None) -> nn.Linear:

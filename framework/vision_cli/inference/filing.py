@@ -62,9 +62,7 @@ class Sorter(Shelf):
         unlabelled = UNREADABLE_FOLDER if prediction.error else UNSURE_FOLDER if prediction.unsure else None
         target = self.root / (unlabelled or self._folders[prediction.top[0][0]]) / source.name
         return self.put(
-            target,
-            lambda there: filecmp.cmp(source, there, shallow=False),
-            lambda to: shutil.copy2(source, to),
+            target, lambda there: filecmp.cmp(source, there, shallow=False), lambda to: shutil.copy2(source, to)
         )
 
 

@@ -98,9 +98,7 @@ def _devices() -> str:
 def _workers(settings: Settings, store: Store) -> str:
     live = live_workers(store.database, settings)
     active = explain(
-        store.database,
-        settings,
-        store.runs(Filter([Status.QUEUED, Status.RUNNING], children=True), limit=500),
+        store.database, settings, store.runs(Filter([Status.QUEUED, Status.RUNNING], children=True), limit=500)
     )
     stuck = [run for run in active if run.stalled or run.unmet not in (None, "health")]
     if stuck:

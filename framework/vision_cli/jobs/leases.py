@@ -143,15 +143,7 @@ def give_back(connection: Connection, lease: Lease, why: str, settings: Settings
         end(connection, row.id, Status.FAILED, error)
     else:
         log(connection, row.id, f"Attempt {lease.attempt} ended: {why}. The run is back in the queue.")
-        fence(
-            connection,
-            lease,
-            status=Status.QUEUED,
-            strikes=strikes,
-            worker=None,
-            lease_until=None,
-            progress=None,
-        )
+        fence(connection, lease, status=Status.QUEUED, strikes=strikes, worker=None, lease_until=None, progress=None)
 
 
 def reap(database: Database, settings: Settings, lost: ColumnElement[bool], why: str) -> int:

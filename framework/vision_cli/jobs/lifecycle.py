@@ -21,10 +21,7 @@ from vision_cli.store.tables import aliases, checkpoints, runs
 def locked_family(store: Store, connection: Connection, run_id: int) -> list[Row[Any]]:
     """A run and its children, locked. Children first, as when a child ends and wakes its parent."""
     children = select(runs).where(runs.c.parent_id == run_id).order_by(runs.c.id)
-    return [
-        *connection.execute(children.with_for_update(key_share=True)),
-        store.row(connection, run_id, lock=True),
-    ]
+    return [*connection.execute(children.with_for_update(key_share=True)), store.row(connection, run_id, lock=True)]
 
 
 def cancel(store: Store, run_id: int, *, force: bool) -> None:

@@ -8,12 +8,7 @@ from typing import Any, NamedTuple
 
 from vision_cli.errors import VisionError
 from vision_cli.jobs.space import DEFAULT_TRIALS, Range, Space, read_space, taken_by, values_of
-from vision_cli.spec import (
-    SINGLE_AUGMENTATIONS,
-    SweepOptions,
-    overlay,
-    unused_keys,
-)
+from vision_cli.spec import SINGLE_AUGMENTATIONS, SweepOptions, overlay, unused_keys
 
 Point = dict[str, Any]
 

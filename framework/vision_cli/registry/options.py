@@ -23,10 +23,7 @@ def options_model(plugin: Plugin) -> type[BaseModel]:
     hints = get_type_hints(plugin.function, include_extras=True)
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(plugin.function).parameters.items():
-        if name in PROVIDED[plugin.kind] or parameter.kind in (
-            parameter.VAR_KEYWORD,
-            parameter.VAR_POSITIONAL,
-        ):
+        if name in PROVIDED[plugin.kind] or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             continue
         default = ... if parameter.default is parameter.empty else parameter.default
         fields[name] = (hints.get(name, Any if default in (..., None) else type(default)), default)

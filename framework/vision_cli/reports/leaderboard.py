@@ -47,10 +47,7 @@ class Leaderboard:
         step = -(-len(values) // most) if numeric and values else 1
         stretches = [values[start : start + step] for start in range(0, len(values), step)]
         return [
-            (
-                " to ".join(dict.fromkeys((part[0], part[-1]))),
-                best(s for value, s, _ in points if str(value) in part),
-            )
+            (" to ".join(dict.fromkeys((part[0], part[-1]))), best(s for value, s, _ in points if str(value) in part))
             for part in stretches
         ]
 

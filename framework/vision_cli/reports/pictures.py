@@ -47,6 +47,5 @@ def pictures_of(store: Store, settings: Settings, run: Run) -> Pictures:
     by_digest = dict(zip(catalog.digests.tolist(), catalog.images.tolist(), strict=True))
     pinned = ((storable(row.id), int(row.digest, 16)) for row in manifest.loads(store.artifacts.read(path)))
     return Pictures(
-        {name: (by_digest[digest], digest) for name, digest in pinned if digest in by_digest},
-        catalog.value_range,
+        {name: (by_digest[digest], digest) for name, digest in pinned if digest in by_digest}, catalog.value_range
     )

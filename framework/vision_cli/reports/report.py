@@ -36,12 +36,5 @@ def report_page(view: RunView, find_pictures: Callable[[], Pictures], load_model
     def chart(name: str) -> str:
         return inline(view.chart(name) or b"", "svg+xml")
 
-    values = {
-        "view": view,
-        "run": view.run,
-        "picture": picture,
-        "heat": heat,
-        "chart": chart,
-        "lacking": lacking,
-    }
+    values = {"view": view, "run": view.run, "picture": picture, "heat": heat, "chart": chart, "lacking": lacking}
     return render_page(make_environment(), "report.html", linked=False, **values)

@@ -132,12 +132,7 @@ class Store:
             return replace(run, results=results, skipped=[dict(item) for item in shown.mappings()])
 
     def runs(
-        self,
-        which: Filter,
-        sort: str | None = None,
-        reverse: bool = False,
-        limit: int | None = None,
-        offset: int = 0,
+        self, which: Filter, sort: str | None = None, reverse: bool = False, limit: int | None = None, offset: int = 0
     ) -> list[Run]:
         """Newest first, or best first by a metric. Runs without that metric come last."""
         query, limit = select(runs.c.id).where(*which.conditions()), limit and min(limit, MAX_ID - offset)

@@ -80,13 +80,7 @@ class Dashboard:
         filters = {"status": status, "plugin": plugin, "dataset": dataset, "tag": tag, "user": user}
         given: dict[str, Any] = {name: value.strip() for name, value in filters.items() if value.strip()}
         found = self.client.runs(**given, sort=sort, reverse=reverse, limit=PAGE + 1, offset=(page - 1) * PAGE)
-        values = {
-            "filters": filters,
-            "sort": sort,
-            "reverse": reverse,
-            "page": page,
-            "statuses": list(Status),
-        }
+        values = {"filters": filters, "sort": sort, "reverse": reverse, "page": page, "statuses": list(Status)}
         return self.render("runs.html", runs=found[:PAGE], more=len(found) > PAGE, **values)
 
     def run(self, run_id: int) -> Response:
@@ -115,12 +109,7 @@ class Dashboard:
         view = RunView(self.store, self.client.run(run_id))
         skip = (page - 1) * IMAGES_PER_PAGE
         rows = self.store.predictions(
-            run_id,
-            view.split,
-            cell=(label, predicted),
-            order="-confidence",
-            limit=IMAGES_PER_PAGE + 1,
-            offset=skip,
+            run_id, view.split, cell=(label, predicted), order="-confidence", limit=IMAGES_PER_PAGE + 1, offset=skip
         )
         values = {"run": view.run, "split": view.split, "label": label, "predicted": predicted, "page": page}
         return self.render("images.html", rows=rows[:IMAGES_PER_PAGE], more=len(rows) > IMAGES_PER_PAGE, **values)

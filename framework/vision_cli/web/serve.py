@@ -68,12 +68,7 @@ class Batcher:
 
 def _takes(field: str, schema: dict[str, Any]) -> dict[str, Any]:
     form = {"schema": {"type": "object", "properties": {field: schema}, "required": [field]}}
-    return {
-        "requestBody": {
-            "required": True,
-            "content": {"multipart/form-data": form, "image/*": {"schema": _FILE}},
-        }
-    }
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": form, "image/*": {"schema": _FILE}}}}
 
 
 def make_app(predictor: Predictor) -> FastAPI:
@@ -117,9 +112,7 @@ def make_app(predictor: Predictor) -> FastAPI:
         return (await answers(files, top_k, min_confidence))[0]
 
     @app.post(
-        "/predict/batch",
-        response_model=list[Answer],
-        openapi_extra=_takes("files", {"type": "array", "items": _FILE}),
+        "/predict/batch", response_model=list[Answer], openapi_extra=_takes("files", {"type": "array", "items": _FILE})
     )
     async def predict_batch(request: Request, top_k: TopK = 3, min_confidence: MinConfidence = 0) -> Any:
         """Label several images, in the order sent. One bad image fails the request, and is named."""

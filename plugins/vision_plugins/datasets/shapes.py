@@ -30,8 +30,7 @@ _OUTLINES = {
 
 @dataset_plugin(epochs=10)
 def shapes(
-    count: Annotated[int, Field(ge=12, le=1_000_000)] = 2400,
-    size: Annotated[int, Field(ge=8, le=512)] = 32,
+    count: Annotated[int, Field(ge=12, le=1_000_000)] = 2400, size: Annotated[int, Field(ge=8, le=512)] = 32
 ) -> Iterator[Sample | Note]:
     """Six shapes drawn on the spot, for trying things out."""
     yield Note("These are demo images, drawn on the spot. To train on your own, add --data ./photos")

@@ -10,11 +10,7 @@ from vision_cli import VisionError, model_plugin
 
 
 def _two_convolutions(
-    classes: int,
-    channels: int,
-    size: int,
-    activation: Callable[[], nn.Module],
-    pool: Callable[[int], nn.Module],
+    classes: int, channels: int, size: int, activation: Callable[[], nn.Module], pool: Callable[[int], nn.Module]
 ) -> nn.Module:
     if size < 16:
         raise VisionError("This net's two 5×5 convolutions need --img-size 16 or more.")
@@ -22,11 +18,7 @@ def _two_convolutions(
     # For ReLU after max-pooling the order makes no difference, and this one does a quarter of the work.
     features = [nn.Conv2d(channels, 6, 5), pool(2), activation(), nn.Conv2d(6, 16, 5), pool(2), activation()]
     hidden = [nn.Flatten(), nn.Linear(16 * side**2, 120), activation(), nn.Linear(120, 84), activation()]
-    parts = {
-        "features": nn.Sequential(*features),
-        "hidden": nn.Sequential(*hidden),
-        "head": nn.Linear(84, classes),
-    }
+    parts = {"features": nn.Sequential(*features), "hidden": nn.Sequential(*hidden), "head": nn.Linear(84, classes)}
     return nn.Sequential(OrderedDict(parts))
 
 

@@ -60,11 +60,6 @@ def torchvision_model(
     if isinstance(old, nn.Linear):
         model.set_submodule(name, nn.Linear(old.in_features, num_classes))
     else:  # SqueezeNet, which also rectifies its logits.
-        layers = (
-            nn.Dropout(0.5),
-            nn.AdaptiveAvgPool2d(1),
-            nn.Flatten(),
-            nn.Linear(old.in_channels, num_classes),
-        )
+        layers = (nn.Dropout(0.5), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(old.in_channels, num_classes))
         model.set_submodule("classifier", nn.Sequential(*layers))
     return model

@@ -1,13 +1,11 @@
 """Labels in a CSV, TSV or xlsx table."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from vision_cli import Note, Sample, Skipped, VisionError, dataset_plugin, find_images, split_named
 from vision_plugins.datasets.table import choosing, columns
-from vision_plugins.datasets.table.matching import Images
 from vision_plugins.datasets.table.reading import readings
-from vision_plugins.datasets.table_files import STORAGE, SUFFIXES, tables_near
 
 
 @dataset_plugin(recognises=choosing.recognises)

@@ -78,5 +78,3 @@ def refuse_rival_folders(path: Path, listed: dict[str, list[Sample]]) -> None:
         raise VisionError(
             f"Both {path.name} and the folders could be the labels. Add -D file={path.name}, or --dataset folder."
         )
-
-
