@@ -30,3 +30,8 @@ def redact(text: str) -> str:
     """Hide the passwords of any URLs in the text."""
     text = re.sub(r"(://[^\s:/@]*:)\S*@", r"\1***@", text)
     return re.sub(r"(?i)([?&](?:\w*password|secret|token)=)[^\s&]+", r"\1***", text)
+
+
+def storable(text: str) -> str:
+    """Escape what databases and JSON reject: NUL, and the undecodable bytes of a file name."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()

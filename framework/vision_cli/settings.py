@@ -35,7 +35,7 @@ class Settings(BaseSettings):
     @field_validator("home", "cache_dir")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
-        return path and path.expanduser().absolute()
+        return path and Path(os.path.expanduser(path)).absolute()
 
     @property
     def embedded(self) -> bool:

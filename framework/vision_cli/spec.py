@@ -89,7 +89,9 @@ class TrainSpec(DataSpec):
     folds: int | None = option(None, "Cross-validate, then refit on all but the test images.", DATA, ge=2, le=100)
     fold: int | None = option(None, "Train only this one of the folds, counted from 1.", ge=1)
     img_size: int = option(224, "Resize images to this square.", DATA, ge=4, le=MAX_IMG_SIZE)
-    channels: Literal[1, 3] = option(3, "1 for grey, 3 for colour. By default, what the images are.")
+    channels: Annotated[Literal[1, 3], BeforeValidator(lambda v: int(v) if v in ("1", "3") else v)] = option(
+        3, "1 for grey, 3 for colour. By default, what the images are."
+    )
     mean: Numbers = option(None, "Mean per channel on a 0 to 1 scale. By default, the training set's.")
     std: Numbers = option(None, "Deviation per channel on a 0 to 1 scale. Set it together with mean.")
 
@@ -294,7 +296,7 @@ def read_config(path: Path) -> dict[str, Any]:
     for key in ("data", "init"):
         value = values.get(key)
         if isinstance(value, str) and value and "://" not in value:
-            beside = path.parent / Path(value).expanduser()
+            beside = path.parent / os.path.expanduser(value)
             if key == "data" or beside.is_file():
                 values[key] = str(beside)
     return values

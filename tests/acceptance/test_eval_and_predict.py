@@ -11,7 +11,10 @@ from sklearn import metrics as sk
 from support.engine import fit
 from support.images import colour_folder, put
 from vision_cli import Client, Predictor, VisionError
+from vision_cli.authoring.summary import example_config, example_network
+from vision_cli.inference.explain import heat_map
 from vision_cli.inference.filing import folder_names
+from vision_cli.registry import discovery
 
 
 def test_eval_on_the_run_s_own_split_gives_what_the_run_recorded(vision, trained):
@@ -41,9 +44,14 @@ def test_eval_on_other_data_matches_classes_by_name_and_agrees_with_scikit_learn
     assert "different data" in vision("runs", "compare", trained["id"], scored["id"])
 
 
-def test_eval_never_counts_images_that_the_model_trained_on(vision, trained, colours):
+def test_eval_never_tests_on_images_that_trained_or_chose_the_model(vision, trained, colours, tmp_path):
     scored = vision.json("submit", "eval", trained["id"], "--data", colours)
-    assert (scored["counts"]["test"], scored["counts"]["skipped"]) == (18, 42)
+    assert (scored["counts"]["test"], scored["counts"]["skipped"]) == (9, 51)
+    assert scored["results"]["test"] == trained["results"]["test"]
+    held_out = put(tmp_path, *(row["sample"] for row in vision.client.predictions(trained["id"], "val")))
+    assert (
+        vision.json("submit", "eval", trained["id"], "--data", held_out)["results"]["val"] == trained["results"]["val"]
+    )
 
 
 def test_a_model_file_can_be_scored_on_its_training_images_when_asked(vision, trained, colours):
@@ -59,6 +67,8 @@ def test_class_rules_follow_the_model_and_a_changed_split_is_named(vision, tmp_p
         row["label"]
         for row in vision.client.predictions(vision.json("submit", "eval", run["id"], "--data", other)["id"])
     ] == ["blue", "warm"]
+    assert "'red' counts as 'warm'" in vision.run("submit", "eval", run["id"], "--data", other).err
+    assert "'red' is called 'warm'" in vision.refuses("submit", "eval", run["id"], "--exclude-class", "red")
     moved = data.rename(tmp_path / "moved")
     assert (
         vision.json("submit", "eval", run["id"], "--data", moved, "--on", "test")["results"]["test"]
@@ -174,8 +184,6 @@ def test_every_class_gets_a_folder_of_its_own_inside_the_target():
 def test_the_heat_lies_on_the_evidence(tmp_path, plugin):
     import numpy as np
 
-    from vision_cli.inference.explain import heat_map
-
     def picture(seed, colour, left=None):
         random = np.random.default_rng(seed)
         pixels = random.integers(100, 140, (32, 32, 3), dtype=np.uint8)
@@ -206,3 +214,18 @@ def test_the_python_api_does_what_the_commands_do(vision, colours):
     assert len({round(p.confidence, 5) for p in client.predictor(run.id).predict(inputs)}) == 1
     with vision.active():
         assert client.train(init=run.id, data=colours, freeze=True).config["model"]["width"] == 6
+
+
+def test_attention_is_not_taken_for_a_feature_map():
+    options = {"arch": "swin_tiny_patch4_window7_224", "pretrained": False}
+    plugin = discovery.load("model", "timm")
+    network = example_network(plugin, example_config(plugin, options, img_size=224), 3)
+    assert heat_map(network, network.probe_pixels()[0].numpy(), 0).shape == (8, 8)
+
+
+def test_a_model_with_no_heat_map_says_so_and_still_has_a_report(vision, tmp_path):
+    data = put(tmp_path / "d", *(f"{label}/{n}.png" for label in "ab" for n in range(20)))
+    run = vision.train("--data", data, "-P", "kind=no gradient", plugin="slip")
+    assert vision.client.predictions(run["id"], "test", wrong=True)
+    assert b"data:image/jpeg" in vision.client.report(run["id"])
+    assert "has no heat map" in vision.refuses("predict", run["id"], data, "--explain", tmp_path / "heat")

@@ -7,6 +7,7 @@ import pytest
 
 from support.images import colour_folder
 from support.shell import until
+from vision_cli import VisionError
 from vision_cli.jobs.search import Tried, next_point
 from vision_cli.reports.run_view import repeating_command
 from vision_cli.spec import SweepOptions
@@ -110,6 +111,17 @@ def test_a_cross_validated_run_is_ranked_among_the_others_and_eval_asks_for_data
         listed = [run["id"] for run in vision.json("runs", "list", "--tag", "ranked", "--sort", "val_loss", *order)]
         assert listed == [folded["id"], poor["id"]][:: -1 if order else 1]
     assert "Add --data" in vision.refuses("submit", "eval", folded["id"])
+    fewer = vision.train("--data", colours, "--split", "80/20", "--folds", 2, "--exclude-class", "red")
+    assert "The cv scores come from different data" in vision("runs", "compare", folded["id"], fewer["id"])
+
+
+def test_searched_values_are_typed_or_refused(vision, colours):
+    options = {"plugin": "tiny", "data": colours, "queue": "nobody"}
+    sweep = vision.client.cancel(vision.client.submit_sweep(**options, search={"channels": "1,3"}).id)
+    assert sweep.config["search"] == {"channels": [1, 3]}
+    with pytest.raises(VisionError, match="head_lr cannot take None"):
+        vision.client.submit_sweep(**options, search={"head_lr": [None, 0.1]})
+    assert "There is no model file" in vision.refuses("predict", "~nobody-here/m.safetensors", colours)
 
 
 def test_weak_trials_are_stopped_early_unless_that_is_turned_off(vision, colours):

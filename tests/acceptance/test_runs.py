@@ -129,3 +129,18 @@ def test_what_an_unfinished_run_needs_is_spared(fresh, colours, tmp_path):
     assert "could be resumed" in fresh.refuses("runs", "delete", base, "--yes")
     (tmp_path / "slow").unlink()
     assert fresh.json("runs", "resume", parent)["status"] == "succeeded"
+
+
+def test_a_pruned_run_is_not_resumed_into_a_lost_winner_or_over_a_named_model(fresh, colours):
+    fresh.variables["VISION_CHECKPOINT_SECONDS"] = "0"
+    words = ("--plugin", "tiny", "--data", colours, "--detach")
+    sweep = fresh.json("submit", "sweep", *words, "--search", "epochs=1,9999", "--no-prune")["id"]
+    until(lambda: fresh.client.runs(parent=sweep, status="succeeded"))
+    fresh("runs", "cancel", sweep)
+    named = fresh.json("submit", "train", *words, "--epochs", 9999)["id"]
+    until(lambda: (fresh.client.run(named).epoch or 0) > 1)
+    fresh("runs", "cancel", named)
+    fresh("runs", "alias", named, "keep")
+    fresh.client.prune("0s")
+    assert "were pruned" in fresh.refuses("runs", "resume", sweep)
+    assert "replace the model named 'keep'" in fresh.refuses("runs", "resume", named)

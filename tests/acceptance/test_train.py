@@ -175,6 +175,7 @@ def test_names_that_databases_reject_are_kept_readable(either, tmp_path):
         run["metrics"]["test_loss"]
     )
     assert len(either.json("predict", run["id"], data)) == 13
+    assert either.client.predictor(run["id"]).classes == run["classes"] == ["caf\\udce9", "red"]
     assert either.json("runs", "list", "--dataset", "data", "--sort", "val_loss")[0]["id"] == run["id"]
     assert b"caf\\udce9" in either.client.report(run["id"])
 

@@ -337,10 +337,8 @@ def test_two_processes_cross_validate_and_refit(fresh, colours):
 
 @pytest.mark.parametrize(("fault", "said"), [("memory on rank 1", "--batch-size 4"), ("raise on rank 1", "this rank")])
 def test_an_error_in_another_rank_becomes_the_run_s_own(fresh, fault, said):
-    assert said in fresh.refuses(
-        "submit", "train", "--plugin", "tiny", "--gpus", 2, "--device", "cpu", "-P", f"fault={fault}"
-    )
-    assert fresh.client.run(1).attempt == 1
+    run = fresh.client.wait(fresh.train("--gpus", 2, "--device", "cpu", "-P", f"fault={fault}", "--detach")["id"])
+    assert (said in run.error, run.attempt) == (True, 1)
 
 
 def test_a_killed_rank_is_resumed_bit_for_bit(fresh, colours, tmp_path):

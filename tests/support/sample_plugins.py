@@ -120,6 +120,7 @@ def slip(num_classes: int, in_channels: int, kind: str = "softmax"):
 
         def forward(self, x):
             x = self.conv(x).relu().view(len(x), -1)
+            x = x.detach() if kind == "no gradient" else x
             for layer in [nn.Linear(288, 288)] if kind == "inline" else self.hidden:
                 x = layer(x)
             x = self.head(nn.functional.dropout(x) if kind == "dropout" else x * 0 if kind == "blind" else x)

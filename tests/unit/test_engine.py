@@ -85,6 +85,7 @@ def test_scoring_is_in_full_precision_whatever_a_plugin_has_set(device, request)
         each.fp32_precision = "tf32"
     with true_fp32(torch.device(device)):
         assert {each.fp32_precision for each in kernels} == {"ieee"}
+        assert backends.cudnn.allow_tf32 == (device == "cpu")
     assert {each.fp32_precision for each in kernels} == {"tf32"}
 
 

@@ -35,6 +35,7 @@ def test_class_folders_are_read_at_any_depth(tmp_path, wrapper):
         ("traindata", "valdata", "holdout"),
         ("trainval", "dev", "testdataset"),
         ("train_val", "dev", "test"),
+        ("train_val/train", "train_val/val", "test"),
     ],
 )
 def test_split_folders_are_recognised_by_their_usual_names(tmp_path, names):
@@ -60,6 +61,11 @@ def test_splits_inside_classes_are_respected(tmp_path, names):
     put(tmp_path, "b/extra/1.png", *(f"{label}/{split}/1.png" for split in names for label in "ab"))
     assert labels(tmp_path) == [(label, split) for label in "ab" for split in ("test", "train")]
     assert catalog_of(tmp_path).skipped == [("b/extra/1.png", "outside the split folders")]
+
+
+def test_a_folder_of_train_and_val_together_is_left_out_beside_those_two(tmp_path):
+    put(tmp_path, *(f"{split}/{label}/1.png" for split in ("train", "valid", "train_valid") for label in "ab"))
+    assert labels(tmp_path) == [(label, split) for label in "ab" for split in ("train", "val")]
 
 
 def test_masks_beside_images_are_left_out_but_a_class_may_be_called_mask(tmp_path):

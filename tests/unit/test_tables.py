@@ -202,15 +202,38 @@ def test_images_beside_the_folder_that_holds_the_table_are_named(tmp_path):
 def test_a_table_of_one_split_leaves_whole_class_folders_in_charge(tmp_path):
     trained = [f"train/{label}/{n}.png" for label in "ab" for n in range(3)]
     put(tmp_path / "one", *trained, "test/a/8.png", "test/b/9.png")
-    table(tmp_path / "one", "file,label\n" + "".join(f"{name},{name[6]}\n" for name in trained), "train.csv")
+    table(tmp_path / "one", "file,label\n" + "".join(f"{name},{ord(name[6])}\n" for name in trained), "train.csv")
     assert listing(tmp_path / "one")["test/b/9.png"] == ("b", "test")
     table(put(tmp_path / "two", *trained, "test/8.png", "test/9.png"), "file,label\n8.png,a\n9.png,b\n", "test.csv")
     assert list(labels(tmp_path / "two")) == trained
 
 
-def test_a_table_beats_folders_that_are_only_shards(tmp_path):
+@pytest.mark.parametrize(
+    ("folders", "tables"),
+    [
+        (["covid/images", "normal/images"], {"covid.metadata.csv": "file,url\np,x\nq,y\nr,x\n"}),
+        (["covid", "normal"], {"annotations/boxes.csv": "file,class\np,head\nq,body\nr,head\ns,body\n"}),
+        (["covid", "normal"], {"train.csv": "file,label\np,0\nq,0\ns,1\n", "test.csv": "file,label\nr,0\n"}),
+    ],
+)
+def test_tables_about_part_or_side_of_the_classes_leave_the_folders_in_charge(tmp_path, folders, tables):
+    put(tmp_path, *(f"{folders[0]}/{name}.png" for name in "pqr"), f"{folders[1]}/s.png")
+    (tmp_path / "annotations").mkdir()
+    for name, text in tables.items():
+        table(tmp_path, text, name)
+    assert list(labels(tmp_path).values()) == ["covid", "covid", "covid", "normal"]
+
+
+def test_a_split_inside_a_train_val_folder_holds_and_a_flag_for_trains_is_no_split(tmp_path):
+    put(tmp_path, "train_val/train/1.png", "train_val/train/2.png", "train_val/val/3.png")
+    found = listing(table(tmp_path, "file,label,car,train\n1,a,0,0\n2,b,1,0\n3,a,0,1\n"))
+    assert [split for _, split in found.values()] == ["train", "train", "val"]
+
+
+@pytest.mark.parametrize("title", ["label", "species"])
+def test_a_table_beats_folders_that_are_only_shards(tmp_path, title):
     put(tmp_path, "train/0/p.png", "train/0/q.png", "train/1/r.png", "train/1/s.png", "test/0/t.png")
-    table(tmp_path, "id,label\np,x\nq,y\nr,x\ns,y\n", "train.csv")
+    table(tmp_path, f"id,{title}\np,x\nq,y\nr,x\ns,y\n", "train.csv")
     assert list(labels(tmp_path).values()) == ["x", "y", "x", "y"]
 
 
@@ -231,7 +254,7 @@ def test_a_table_past_a_limit_is_refused(folder, monkeypatch):
         labels(path)
 
 
-@pytest.mark.parametrize("header", ["file,y,animal", "file,label_source,grade"])
+@pytest.mark.parametrize("header", ["file,y,animal", "file,level_id,eye", "file,label_source,grade"])
 def test_a_title_that_only_sounds_like_labels_is_not_trusted(folder, header):
     with pytest.raises(VisionError, match="Cannot tell which column"):
         labels(table(folder, f"{header}\n000,1,a\n001,1,b\n002,2,b\n"))

@@ -19,7 +19,7 @@ from vision_cli.data.files import split_named
 from vision_cli.data.index import inspect_all
 from vision_cli.data.progress import Progress
 from vision_cli.data.sources import local_root
-from vision_cli.errors import VisionError, did_you_mean, plural, some
+from vision_cli.errors import VisionError, did_you_mean, plural, some, storable
 from vision_cli.registry import discovery
 from vision_cli.registry.contracts import Note, Plugin, Sample, Skipped
 from vision_cli.registry.options import asks_for, call, resolve_options
@@ -136,6 +136,11 @@ def scan(
     for name in sorted((excluded - {*renames.values(), *old_renames.values()} | set(renames)) - found):
         hint = did_you_mean(name, found) or f" The classes are {some(sorted(found), 12)}."
         raise VisionError(f"There is no class '{name}' to exclude or rename.{hint}")
+    notes += [
+        f"'{old}' counts as '{new}', as in the model's training. To undo that: --rename-class \"{old}={old}\""
+        for old, new in old_renames.items()
+        if old in found and old not in renames
+    ]
     renames, excluded = old_renames | renames, old_excluded | excluded
     names = natsorted(sorted({renames.get(text, text) for text in found}), alg=ns.IGNORECASE)
     position = {name: index for index, name in enumerate(names)}
@@ -196,7 +201,7 @@ def _plain(value: Any) -> Any:
 
 def class_name(label: object) -> str:
     """A label as text. macOS writes accents decomposed and Windows composed, and both are one class."""
-    return "" if label is None else unicodedata.normalize("NFC", str(_plain(label))).strip()
+    return "" if label is None else storable(unicodedata.normalize("NFC", str(_plain(label))).strip())
 
 
 def _split_code(split: str | None) -> int:

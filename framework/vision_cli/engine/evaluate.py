@@ -37,7 +37,7 @@ def select_images(
     given = set(catalog.given.tolist()) if other_data else set()
     if other_data and spec.on is None:
         split = VAL if VAL in given and TEST not in given else TEST
-        catalog = catalog.given_as(split) if split in given else catalog
+        catalog, split = (catalog.given_as(split), split) if split in given else _without_val(catalog, pinned, model)
     elif spec.on and SPLITS.index(spec.on) in given:
         split = SPLITS.index(spec.on)
         catalog = catalog.given_as(split)
@@ -46,6 +46,10 @@ def select_images(
     else:
         on = spec.on or ("test" if any(row.split == "test" for row in pinned) else "val")
         split = SPLITS.index(on)
+        for name in sorted({*spec.exclude_class, *spec.rename_class} & info.rename_class.keys()):
+            raise VisionError(
+                f"In the run's own split, '{name}' is called '{info.rename_class[name]}'. Name that class."
+            )
         catalog = _pinned_split(catalog, [row for row in pinned if row.split == on], on, spec)
 
     catalog = _scorable(catalog, info, None if split == TRAIN else model)
@@ -54,6 +58,14 @@ def select_images(
     refuse_unreadable(kept, spec.strict)
     dataset = Dataset(kept, info.classes, kept.targets(info.classes), np.full(len(kept), split))
     return dataset, pixels.select(look_up(kept.digests, catalog.digests))
+
+
+def _without_val(catalog: Catalog, pinned: list[manifest.Pinned], model: Path) -> tuple[Catalog, int]:
+    """The images that chose the checkpoint are no test. If they are all that is held out, they count as val."""
+    chose = np.isin(catalog.digests, np.array([int(r.digest, 16) for r in pinned if r.split == "val"], np.uint64))
+    if (chose | np.isin(catalog.digests, read_trained_on(model))).all():
+        return catalog, VAL
+    return catalog.without(dict.fromkeys(np.flatnonzero(chose).tolist(), "it helped to choose the checkpoint")), TEST
 
 
 def _pinned_split(catalog: Catalog, rows: list[manifest.Pinned], on: str, spec: EvalSpec) -> Catalog:

@@ -49,16 +49,25 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 def true_fp32(device: torch.device) -> Iterator[None]:
     """cuDNN rounds to TF32 by default, and any plugin can lower the rest. Scores would then differ by machine."""
     backends: Any = torch.backends
-    cpu, cuda = (backends.mkldnn.conv, backends.mkldnn.matmul), (backends.cudnn.conv, backends.cuda.matmul)
-    before = [(kernels, kernels.fp32_precision) for kernels in (cuda if device.type == "cuda" else cpu)]
-    lowered = [(kernels, precision) for kernels, precision in before if precision not in ("none", "ieee")]
-    for kernels, _ in lowered:
-        kernels.fp32_precision = "ieee"
+    cudnn, on_card = backends.cudnn, device.type == "cuda"
+    kernels = (
+        (cudnn.conv, cudnn.rnn, backends.cuda.matmul) if on_card else (backends.mkldnn.conv, backends.mkldnn.matmul)
+    )
+    before = [each.fp32_precision for each in kernels]
+    if not on_card and set(before) <= {"none", "ieee"}:
+        yield
+        return
+    if on_card:  # torch refuses to read this older switch while it disagrees with the newer ones.
+        cudnn.allow_tf32 = False
+    for each in kernels:
+        each.fp32_precision = "ieee"
     try:
         yield
     finally:
-        for kernels, precision in lowered:
-            kernels.fp32_precision = precision
+        if on_card:
+            cudnn.allow_tf32 = before[0] == "tf32"
+        for each, precision in zip(kernels, before, strict=True):
+            each.fp32_precision = precision
 
 
 def keep_freed_memory() -> None:

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from vision_cli.data.decode import Pixels
+from vision_cli.errors import VisionError
 from vision_cli.inference.network import Network
 
 
@@ -19,6 +20,9 @@ def heat_map(network: Network, pixels: Pixels, target: int) -> NDArray[np.float3
     inputs = network.inputs(torch.from_numpy(pixels[None].copy())).requires_grad_()
     with ExitStack() as hooks, torch.enable_grad():
         for layer in network.module.eval().modules():
+            # In a transformer these pass on a matrix of tokens, which only looks like a feature map.
+            if isinstance(layer, nn.Softmax | nn.Dropout | nn.Identity):
+                continue
             hooks.enter_context(layer.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output)))
         logit = network.module(inputs)[0, target]
         # The last square feature map. One from the first half, as a transformer's patches, shows little.
@@ -30,15 +34,23 @@ def heat_map(network: Network, pixels: Pixels, target: int) -> NDArray[np.float3
             and output.ndim == 4
             and output.shape[2] == output.shape[3] > 1
         ]
-        gradient = torch.autograd.grad(logit, maps[-1], retain_graph=True, allow_unused=True)[0] if maps else None
+        gradient = _gradient(logit, maps[-1]) if maps else None
         if gradient is not None:
             heat = (gradient.mean((2, 3), keepdim=True) * maps[-1]).sum(1, keepdim=True)
             heat = heat.relu() if heat.max() > 0 else heat - heat.min()
-        else:  # With no feature map, each pixel's own contribution, smoothed.
-            contribution = torch.autograd.grad(logit, inputs)[0] * inputs
-            heat = functional.adaptive_avg_pool2d(contribution.sum(1, keepdim=True).relu().cpu(), 8)
+        elif (gradient := _gradient(logit, inputs)) is not None:  # Each pixel's own contribution, smoothed.
+            heat = functional.adaptive_avg_pool2d((gradient * inputs).sum(1, keepdim=True).relu().cpu(), 8)
+        else:
+            raise VisionError(
+                "This model passes no gradient back to the image, so it has no heat map. In its plugin, freeze "
+                "layers with requires_grad_(False) in place of no_grad() or detach()."
+            )
     weights: NDArray[np.float32] = (heat / heat.max().clamp(min=1e-12))[0, 0].detach().cpu().numpy()
     return weights
+
+
+def _gradient(logit: Tensor, of: Tensor) -> Tensor | None:
+    return torch.autograd.grad(logit, of, retain_graph=True, allow_unused=True)[0] if logit.requires_grad else None
 
 
 def overlay(picture: Pixels, heat: NDArray[np.float32]) -> Image.Image:

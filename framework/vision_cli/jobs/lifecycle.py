@@ -42,6 +42,7 @@ def resume(store: Store, settings: Settings, run_id: int) -> None:
             raise VisionError(f"Run {run_id} is {row.status}. Only a failed or cancelled run can be resumed.")
         if row.parent_id is not None:
             raise VisionError(f"Run {run_id} is part of run {row.parent_id}. Resume that one.")
+        _refuse_pruned(connection, row, children)
         queue = local.DEFAULT_QUEUE if row.queue.startswith(FOREGROUND) else row.queue
         values: dict[str, Any] = {"status": Status.QUEUED, "queue": queue, "strikes": 0, "local": None}
         values |= dict.fromkeys(("error", "traceback", "finished_at", "worker", "lease_until", "local_devices"))
@@ -63,6 +64,25 @@ def resume(store: Store, settings: Settings, run_id: int) -> None:
             unpinned = {} if saved or (member.id == run_id and children) else {"config": None}
             connection.execute(update(runs).where(runs.c.id == member.id).values(**values, **unpinned))
             log(connection, member.id, "Resumed.")
+
+
+def _refuse_pruned(connection: Connection, run: Row[Any], children: list[Row[Any]]) -> None:
+    """Starting over is fine, unless finished children have lost their results or a named model would be replaced."""
+    family = [member.id for member in (run, *children)]
+    kept = {
+        (row.run_id, row.kind)
+        for row in connection.execute(select(checkpoints).where(checkpoints.c.run_id.in_(family)))
+    }
+    if any(child.status == Status.SUCCEEDED and (child.id, "best") not in kept for child in children):
+        raise VisionError(
+            f"The files of run {run.id}'s finished parts were pruned, so it cannot go on. Submit it again."
+        )
+    name = connection.scalar(select(aliases.c.name).filter_by(run_id=run.id).limit(1))
+    if name and (run.id, "resume") not in kept:
+        raise VisionError(
+            f"Run {run.id} has no saved state, so it would start over and replace the model named '{name}'. "
+            f"Submit a new run, or first `vision-cli runs alias {run.id} {name} --remove`."
+        )
 
 
 def set_alias(store: Store, run_id: int, name: str) -> None:

@@ -35,7 +35,7 @@ def as_file(reference: Reference) -> Path | None:
     """The file that a reference names, if it names one. No alias has a dot or a slash."""
     text = str(reference)
     if isinstance(reference, os.PathLike) or "." in text or "/" in text:
-        path = Path(text).expanduser().absolute()
+        path = Path(os.path.expanduser(text)).absolute()
         if not path.is_file():
             raise VisionError(f"There is no model file at {path}. Give a run's id, an alias, 'latest' or a file.")
         return path

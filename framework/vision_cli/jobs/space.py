@@ -118,7 +118,11 @@ def _typed(key: str, value: Any, base: TrainSpec, plugins: Mapping[str, bool]) -
         alone: dict[str, Any] = {table: {inner: value} if inner else value}
         if key in SCHEDULE_KEYS:
             alone["schedule"] = min(SCHEDULE_KEYS[key])
-        return flattened(validate(TrainSpec, alone).given())[key]
+        if key not in (typed_alone := flattened(validate(TrainSpec, alone).given())):
+            raise VisionError(
+                f"{key} cannot take {value} in a search. List plain values; for a table, search {key}.NAME."
+            )
+        return typed_alone[key]
     loaded = [discovery.load("model", name) for name, here in plugins.items() if here]
     takers = [plugin for plugin in loaded if inner in options_model(plugin).model_fields]
     if not takers and all(plugins.values()):

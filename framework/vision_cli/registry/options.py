@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -48,7 +49,7 @@ def _checked(plugin: Plugin, given: Mapping[str, Any]) -> BaseModel:
         if isinstance(values.get(name), str):
             values[name] = _from_text(field.annotation, values[name])
         if isinstance(values.get(name), Path):
-            values[name] = values[name].expanduser().absolute()
+            values[name] = Path(os.path.expanduser(values[name])).absolute()
     return validate(model, values, f"{plugin.name} option")
 
 

@@ -83,8 +83,10 @@ def _warnings(runs: Sequence[Run]) -> list[str]:
         for run in runs
         if run.status != Status.SUCCEEDED
     ]
-    for split in ("val", "test"):
-        if camps := _camps(runs, lambda run: run.data.get("split_fingerprints", {}).get(split)):  # noqa: B023
+    for split in _SPLITS:
+        images = "train" if split == "cv" else split  # The folds divide the images that the refit trains on.
+        scored = [run for run in runs if run.metrics.get(f"{split}_accuracy") is not None]
+        if camps := _camps(scored, lambda run: run.data.get("split_fingerprints", {}).get(images)):  # noqa: B023
             warnings.append(f"The {split} scores come from different data (runs {camps}), so they do not compare.")
     for plugin in sorted({run.plugin for run in runs if run.plugin}):
         if camps := _camps([run for run in runs if run.plugin == plugin], _code):

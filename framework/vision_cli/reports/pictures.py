@@ -7,12 +7,11 @@ from vision_cli.data import decode, manifest
 from vision_cli.data.cache import Cache
 from vision_cli.data.catalog import scan
 from vision_cli.data.progress import silent
-from vision_cli.errors import VisionError
+from vision_cli.errors import VisionError, storable
 from vision_cli.settings import Settings
 from vision_cli.spec import data_spec_of
 from vision_cli.store.queries import Store
 from vision_cli.store.records import Run
-from vision_cli.store.tables import storable
 
 THUMBNAIL = 160
 

@@ -1,6 +1,7 @@
 """A run as one self-contained page."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from vision_cli.errors import VisionError
@@ -27,11 +28,10 @@ def report_page(view: RunView, find_pictures: Callable[[], Pictures], load_model
 
     def heat(row: dict[str, Any]) -> str | None:
         source = pictures.source(row["sample"]) if pictures else None
-        return (
-            inline(jpeg(predictor.explain(source, row["predicted"], THUMBNAIL)))
-            if predictor and source is not None
-            else None
-        )
+        if predictor and source is not None:
+            with suppress(VisionError):  # Not every model has one.
+                return inline(jpeg(predictor.explain(source, row["predicted"], THUMBNAIL)))
+        return None
 
     def chart(name: str) -> str:
         return inline(view.chart(name) or b"", "svg+xml")

@@ -20,12 +20,9 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
+from vision_cli.errors import storable
+
 SCHEMA = "0001"
-
-
-def storable(text: str) -> str:
-    """Escape what databases reject: NUL, and the undecodable bytes of a file name."""
-    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
 class AnyText(TypeDecorator[str]):

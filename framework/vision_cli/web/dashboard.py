@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -24,7 +25,6 @@ from vision_cli.reports.pictures import THUMBNAIL, Pictures, pictures_of
 from vision_cli.reports.run_view import RunView
 from vision_cli.store.database import DatabaseDown
 from vision_cli.store.records import Status
-from vision_cli.store.tables import storable
 from vision_cli.web.uploads import pixels_of, uploaded
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class Dashboard:
             chart=lambda name: _url(f"{base}/charts/{name}", v=version),
             picture=lambda row: _url(f"{base}/image", sample=row["sample"]),
             heat=lambda row: _url(f"{base}/image", sample=row["sample"], heat=row["predicted"]),
-            cell=lambda label, predicted: _url(f"{base}/images", label=storable(label), predicted=storable(predicted)),
+            cell=lambda label, predicted: _url(f"{base}/images", label=label, predicted=predicted),
         )
 
     def chart(self, run_id: int, name: str) -> Response:
@@ -148,7 +148,9 @@ class Dashboard:
             rule = predictor.network.info.preprocessing.rule
             shown = pixels_of(name, data, replace(rule, size=THUMBNAIL, channels=3))
             [prediction] = predictor.predict(data, top_k=5)
-            images = [inline(jpeg(shown)), inline(jpeg(predictor.explain(data, size=THUMBNAIL)))]
+            images = [inline(jpeg(shown))]
+            with suppress(VisionError):  # Not every model has a heat map.
+                images.append(inline(jpeg(predictor.explain(data, size=THUMBNAIL))))
         return self.render("answer.html", problem=prediction.error, prediction=prediction, images=images)
 
     def compare(self, run: Chosen) -> Response:

@@ -13,7 +13,6 @@ from pydantic import BaseModel
 from vision_cli.data.decode import Pixels
 from vision_cli.inference.predictor import Predictor
 from vision_cli.settings import usable_cores
-from vision_cli.store.tables import storable
 from vision_cli.web.guard import MAX_REQUEST_BYTES
 from vision_cli.web.uploads import MAX_IMAGES, MAX_UPLOAD_PIXELS, pixels_of, uploaded
 
@@ -128,7 +127,7 @@ def make_app(predictor: Predictor) -> FastAPI:
         """The model, and how much it has served."""
         about = {
             "plugin": predictor.network.info.plugin,
-            "classes": list(map(storable, predictor.classes)),
+            "classes": predictor.classes,
             "size": rule.size,
         }
         return about | {"images": batcher.images, "batches": batcher.batches, "docs": "/docs"}

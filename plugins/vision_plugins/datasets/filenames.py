@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from vision_cli import ImageTree, Note, Sample, Skipped, VisionError, dataset_plugin, find_images, split_named
-from vision_plugins.datasets.table_files import tables_near
+from vision_plugins.datasets.layouts import split_of, tables_near
 
 # A label with a letter in it, then numbers, then perhaps the mark of a copy.
 PATTERN = r"^(.*?[^\W\d_].*?)(?:[._ -]+\d+)*[._ -]+\(?\d+\)?(?: ?\(\d+\)| (?:- )?[Cc]opy(?: \d+)?)?\.[^.]+$"
@@ -50,7 +50,7 @@ def _recognises(root: Path) -> bool:
 
 
 def _splits(tree: ImageTree) -> dict[tuple[str, ...], str]:
-    named = {parts: next(filter(None, map(split_named, reversed(parts))), None) for parts in tree.folders}
+    named = {parts: split_of(parts) for parts in tree.folders}
     return {parts: split for parts, split in named.items() if split}
 
 

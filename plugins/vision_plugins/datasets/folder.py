@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vision_cli import ImageTree, Note, Sample, Skipped, VisionError, dataset_plugin, find_images, split_named
-from vision_plugins.datasets.table_files import STORAGE, tables_near
+from vision_plugins.datasets.layouts import MASKS, STORAGE, class_of, tables_near
 
 Parts = tuple[str, ...]
-_BY_NAME = " If their names hold the labels, use --dataset filenames -D pattern='^([a-z]+)'."
+_BY_TABLE = " If a table holds the labels, give it as --data."
+_BY_NAME = " If the names hold the labels, use --dataset filenames -D pattern='^([a-z]+)'."
+_TRAIN_AND_VAL = re.compile("(?i)train.*val")
 
 
 @dataset_plugin()
@@ -21,17 +23,16 @@ def folder(root: Path) -> Iterator[Sample | Skipped | Note]:
         raise VisionError(f"No images in {root}. {expected}")
     base = _unwrap(tree, ())
     splits = _split_folders(tree, base)
-    # Where the class folders are, for each split.
-    homes: dict[Parts, str | None] = {_class_home(tree, (*base, name)): split for name, split in splits.items()}
-    homes = homes or {base: None}
+    homes = _homes(tree, base, splits) or {base: None}
     tables = [path.name for path in tables_near(root)[1]]
     hint = f" If {' or '.join(tables)} holds the labels, use --dataset table -D file=NAME." if tables else ""
     if not any(_children(tree, home) for home in homes):
         raise VisionError(
-            f"The images in {root.joinpath(*base)} are not in class folders. {expected}{hint or _BY_NAME}"
+            f"The images in {root.joinpath(*base)} are not in class folders. {expected}{hint or _BY_TABLE}{_BY_NAME}"
         )
-    if tables and not splits and any(STORAGE.fullmatch(n) or n.lower() == "test" for n in _children(tree, base)):
-        raise VisionError(f"The folders in {root} do not look like classes.{hint}")
+    stored = [class_of([name]) for name in _children(tree, base) if STORAGE.search(name) or name.lower() == "test"]
+    if tables and not splits and ("" in stored or len(set(stored)) < len(stored)):
+        raise VisionError(f"The folders in {root} do not look like classes.{hint} If they are, move the tables away.")
 
     inner = not splits and _splits_inside_classes(tree, base)
     layout = f"{', '.join(splits)}, each with a folder per class" if splits else "a folder per class"
@@ -42,23 +43,20 @@ def folder(root: Path) -> Iterator[Sample | Skipped | Note]:
             "one of the outer folders, or name these train, val and test."
         )
     yield from tree.skipped
+    with_images = {parts[:-1] for parts in tree.folders if parts and STORAGE.search(parts[-1])}
     for parts in tree.folders:
         home = next((home for home in homes if parts[: len(home)] == home), None)
         if home is None or parts == home:
             reason = "outside the split folders" if splits and home is None else "in no class folder, so unlabelled"
         elif inner and not any(map(split_named, parts[len(home) + 1 :][:1])):
             reason = "outside the split folders"
-        elif len(parts) > len(home) + 1 and _holds_masks(tree, parts):
+        elif len(parts) > len(home) + 1 and parts[-1].lower() in MASKS and parts[:-1] in with_images:
             reason = "a mask, beside a folder of images"
         else:
             label, split = parts[len(home)], parts[len(home) + 1] if inner else homes[home]
             yield from (Sample(path, label, split, None, name) for path, name in tree.files(parts))
             continue
         yield from (Skipped(name, reason) for _, name in tree.files(parts))
-
-
-def _holds_masks(tree: ImageTree, parts: Parts) -> bool:
-    return parts[-1].lower() in ("mask", "masks") and any(map(STORAGE.fullmatch, _children(tree, parts[:-1])))
 
 
 def _below(base: Parts) -> str:
@@ -90,6 +88,9 @@ def _split_folders(tree: ImageTree, base: Parts) -> dict[str, str]:
     splits: dict[str, str] = {name: split for name in names if (split := split_named(name))}
     if not splits:
         return {}
+    apart = {name: split for name, split in splits.items() if not _TRAIN_AND_VAL.search(name)}
+    if {"train", "val"} <= set(apart.values()):  # A folder of both would list each image twice.
+        splits = apart
     classes = {name: set(_children(tree, _class_home(tree, (*base, name)))) for name in splits}
     if len(splits) == len(names):
         # Flat folders such as freight_train and passenger_train are classes.
@@ -101,6 +102,15 @@ def _split_folders(tree: ImageTree, base: Parts) -> dict[str, str]:
     alike = any(len(trained & set(_children(tree, (*base, name)))) > 1 for name in others)
     spare = all(re.match(r"(?i)unlabell?ed|unsorted|pred|extra|sample|images?$", name) for name in others)
     return splits if len(trained) > 1 and (len(set(splits.values())) > 1 or alike or spare) else {}
+
+
+def _homes(tree: ImageTree, base: Parts, splits: dict[str, str]) -> dict[Parts, str | None]:
+    """Where the class folders are, for each split."""
+    homes: dict[Parts, str | None] = {}
+    for name, split in splits.items():
+        within = _split_folders(tree, (*base, name)) if _TRAIN_AND_VAL.search(name) else {}
+        homes |= _homes(tree, (*base, name), within) or {_class_home(tree, (*base, name)): split}
+    return homes
 
 
 def _class_home(tree: ImageTree, split: Parts) -> Parts:
@@ -119,7 +129,7 @@ def _inside_classes(tree: ImageTree, base: Parts) -> Counter[str]:
 def _in_every_class(tree: ImageTree, base: Parts) -> list[str]:
     classes = len(_children(tree, base))
     shared = (name for name, count in _inside_classes(tree, base).items() if count == classes)
-    return sorted(name for name in shared if name[0].isalpha() and not STORAGE.fullmatch(name))
+    return sorted(name for name in shared if name[0].isalpha() and not STORAGE.search(name))
 
 
 def _splits_inside_classes(tree: ImageTree, base: Parts) -> bool:

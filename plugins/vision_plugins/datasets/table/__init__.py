@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from vision_cli import Note, Sample, Skipped, VisionError, dataset_plugin, find_images, split_named
+from vision_cli import Note, Sample, Skipped, VisionError, dataset_plugin, find_images
+from vision_plugins.datasets.layouts import split_of
 from vision_plugins.datasets.table import choosing, columns
 from vision_plugins.datasets.table.reading import readings
 
@@ -25,7 +26,7 @@ def table(
     try:
         ways = readings(path, encoding)
     except VisionError as error:
-        raise VisionError(f"{error}{choosing.OR_FOLDERS * (len(choosing.class_like(files.paths)) > 1)}") from None
+        raise VisionError(f"{error}{choosing.OR_FOLDERS * files.has_classes}") from None
     if sheet is not None and (sheet not in ways or path.suffix.lower() != ".xlsx"):
         has = f"Its sheets are {', '.join(ways)}" if path.suffix.lower() == ".xlsx" else "Only a workbook has any"
         raise VisionError(f"{path} has no sheet '{sheet}'. {has}.")
@@ -41,8 +42,7 @@ def table(
     split_at, splits = columns.split_column(layout, split, [layout.image, label_at, group_at])
     sure = label_at is not None or root.is_file() or file is not None
     if label_at is None:
-        label_at, plainly = columns.label_column(layout, [layout.image, split_at, group_at])
-        sure = sure or plainly
+        label_at = columns.label_column(layout, [layout.image, split_at, group_at])
     used = {"images": layout.image, "labels": label_at, "split": split_at, "groups": group_at}
     yield Note(
         f"Layout: {path.name}, with {', '.join(f'{k} in {layout.title(i)}' for k, i in used.items() if i is not None)}."
@@ -70,7 +70,7 @@ def table(
             reason = f"an ambiguous name: it fits {' and '.join(names[:3])}" if names else "a row with no such file"
             yield Skipped(cell or f"line {line}", reason)
     if not sure:
-        choosing.refuse_rival_folders(path, listed)
+        choosing.refuse_rival_folders(path, layout.titles[label_at], listed, files)
     yield from _one_each(listed, by_folder=split_at is None and split is None)
     yield from (Skipped(name, "a file with no row in the table") for name in files.paths if name not in mentioned)
     yield from files.skipped
@@ -83,7 +83,7 @@ def table(
 
 def _one_each(listed: dict[str, list[Sample]], *, by_folder: bool) -> Iterator[Sample | Skipped]:
     folders = {name.rpartition("/")[0] for name in listed}
-    sides = {folder: next(filter(None, map(split_named, folder.split("/"))), None) for folder in folders}
+    sides = {folder: split_of(folder.split("/")) for folder in folders}
     # Among many class folders, freight_train and test_tube are no split.
     placed = sum(sides[name.rpartition("/")[0]] is not None for name in listed)
     by_folder = by_folder and len(set(sides.values()) - {None}) > 1 and placed > len(listed) / 2

@@ -1,25 +1,17 @@
 """Deciding which table holds the labels, and whether the folders do instead."""
 
-from collections.abc import Iterable
+import posixpath
+import re
 from pathlib import Path
 
-from vision_cli import Sample, VisionError, split_named
+from vision_cli import Sample, VisionError
+from vision_plugins.datasets.layouts import SUFFIXES, tables_near
 from vision_plugins.datasets.table import columns
 from vision_plugins.datasets.table.matching import Images
 from vision_plugins.datasets.table.reading import readings
-from vision_plugins.datasets.table_files import STORAGE, SUFFIXES, tables_near
 
+Rows = dict[str, list[str]]  # The cells of the row that names each image.
 OR_FOLDERS = " If the folders are the labels, use --dataset folder."
-
-
-def class_like(names: Iterable[str]) -> set[str]:
-    """The folders that hold these images, where their names could be labels."""
-    folders = {_folder_of(name) for name in names}
-    return {folder for folder in folders if not split_named(folder) and not STORAGE.fullmatch(folder)}
-
-
-def _folder_of(name: str) -> str:
-    return name.rpartition("/")[0].rpartition("/")[2]
 
 
 def _naming_images(tables: list[Path], files: Images, encoding: str) -> list[Path]:
@@ -34,24 +26,36 @@ def recognises(root: Path) -> bool:
     if not tables:
         return False
     files = Images(home)
-    return any(_beats_the_folders(path, files) for path in _naming_images(tables, files, "utf-8"))
-
-
-def _beats_the_folders(path: Path, files: Images) -> bool:
-    try:
-        rows = columns.choose_reading(path, readings(path, "utf-8"), files)
-    except VisionError:  # It may well hold the labels, so the user should hear what is wrong with it.
-        return True
-    named = columns.images_named(rows, files)
-    if len(class_like(files.paths)) < 2:
-        return bool(named)
-    # One that only repeats the folders' names, and leaves whole folders out, would lose a split.
-    repeats = all(_folder_of(name) in cells for name, cells in named.items())
-    covered = {name.rpartition("/")[0] for name in named}
-    if repeats and class_like(name for name in files.paths if name.rpartition("/")[0] not in covered):
+    if files.has_classes and tables[0].parent != home:  # Beside classes, annotations are boxes and the like.
         return False
+    named = {}
+    for path in _naming_images(tables, files, "utf-8"):
+        try:
+            rows = columns.choose_reading(path, readings(path, "utf-8"), files)
+        except VisionError:  # It may well hold the labels, so the user should hear what is wrong with it.
+            return True
+        named[path] = columns.images_named(rows, files, path.stem)
+    if not files.has_classes:
+        return any(named.values())
     # A short list of class numbers can name files such as 1.jpg by chance.
-    return len(named) > len(files.paths) / 2
+    large = [path for path in named if len(named[path]) > len(files.paths) / 2]
+    return any(not (_partial(named, path, files) and _follows_folders(path, named[path], files)) for path in large)
+
+
+def _partial(named: dict[Path, Rows], path: Path, files: Images) -> bool:
+    """Whether a table leaves whole class folders out, or shares the images with other tables."""
+    return len(named) > 1 or bool(files.class_folders - set(map(posixpath.dirname, named[path])))
+
+
+def _follows_folders(path: Path, rows: Rows, files: Images) -> bool:
+    """Whether a table is about one class, or has a column that says just what the folders say."""
+    classes = list(map(files.class_of, rows))
+    if len(kinds := set(classes)) == 1:
+        return bool(classes[0]) and (classes[0] in path.name or all(classes[0] in cells for cells in rows.values()))
+    return any(
+        len(set(column)) == len(set(zip(column, classes, strict=True))) == len(kinds)
+        for column in zip(*rows.values(), strict=False)
+    )
 
 
 def choose(root: Path, file: str | None, images: str | None, encoding: str) -> tuple[Path, Images]:
@@ -70,11 +74,12 @@ def choose(root: Path, file: str | None, images: str | None, encoding: str) -> t
     return found[0], files
 
 
-def refuse_rival_folders(path: Path, listed: dict[str, list[Sample]]) -> None:
+def refuse_rival_folders(path: Path, title: str, listed: dict[str, list[Sample]], files: Images) -> None:
     """A table of photographers, lying in a folder of classes, should not quietly become the labels."""
-    folders = class_like(listed)
-    pairs = {(_folder_of(name), samples[0].label) for name, samples in listed.items() if _folder_of(name) in folders}
-    if len(pairs) > len(folders) > 1:
+    pairs = {(folder, samples[0].label) for name, samples in listed.items() if (folder := files.class_of(name))}
+    folders = {folder for folder, _ in pairs}
+    numbered = len({re.sub(r"\d", "", folder) for folder in folders}) == 1  # As shards and sites are.
+    if len(pairs) > len(folders) > 1 and not columns.says_labels(title, plainly=not numbered):
         raise VisionError(
             f"Both {path.name} and the folders could be the labels. Add -D file={path.name}, or --dataset folder."
         )

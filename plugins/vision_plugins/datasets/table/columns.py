@@ -67,11 +67,11 @@ def _matches(rows: Sequence[Row], images: Images) -> list[int]:
     return [len({name for _, cells in rows for name in images.named(_cell(cells, i))[:1]}) for i in range(width)]
 
 
-def images_named(rows: list[Row], images: Images) -> dict[str, list[str]]:
+def images_named(rows: list[Row], images: Images, hint: str) -> dict[str, list[str]]:
     """The images in the column that names most, each with its row's cells."""
     counts = _matches(rows, images)
     column = counts.index(max(counts)) if counts else 0
-    return {name: cells for _, cells in rows for name in images.named(_cell(cells, column))[:1]}
+    return {name: cells for _, cells in rows for name in images.named(_cell(cells, column), [hint])[:1]}
 
 
 def _score(reading: Reading, most: int | None, images: Images) -> int:
@@ -167,7 +167,8 @@ def split_column(table: Table, name: str | None, taken: Sequence[int | None]) ->
             continue
         meaning: dict[str, str | None] = {value: split_named(value) for value in set(values) - {""}}
         # A column such as is_valid or is_training_image says yes or no.
-        asks = words[:1] == ["is"] or words in (["train"], ["test"]) or name is not None
+        bare = words == ["train"] and not _has_other_flags(table, index)  # Or it is one of many objects.
+        asks = words[:1] == ["is"] or bare or name is not None
         flag = split_named(table.titles[index]) if asks and not any(meaning.values()) else None
         if flag:
             sides = {True: flag, False: "test" if flag == "train" else "train"}
@@ -187,18 +188,29 @@ def split_column(table: Table, name: str | None, taken: Sequence[int | None]) ->
     return none
 
 
-def label_column(table: Table, taken: Sequence[int | None]) -> tuple[int, bool]:
-    """The column of labels, and whether its title leaves no doubt."""
+def _has_other_flags(table: Table, index: int) -> bool:
+    others = (i for i, title in enumerate(table.titles) if i not in (index, table.image) and not says_labels(title))
+    return any({value.casefold() for value in table.values(i)} <= _FLAGS.keys() for i in others)
+
+
+def says_labels(title: str, *, plainly: bool = False) -> bool:
+    """'class_name' and 'true label' are about labels, but 'label_source' is about something else."""
+    if plainly:
+        return _words(title) in (["label"], ["labels"], ["class"])
+    return bool(_LABEL_WORDS & set([word for word in _words(title) if word not in ("id", "name", "idx")][-1:]))
+
+
+def label_column(table: Table, taken: Sequence[int | None]) -> int:
     free = [
         i
         for i in range(len(table.titles))
         if i not in taken and (any(table.values(i)) or _LABEL_WORDS & set(_words(table.titles[i])))
     ]
-    # 'class_name' and 'true label' are about labels, but 'label_source' is about something else.
-    endings = {i: [word for word in _words(table.titles[i]) if word not in ("id", "name", "idx")][-1:] for i in free}
-    titled = [i for i in free if _LABEL_WORDS & set(endings[i])]
-    exact = [i for i in titled if _words(table.titles[i]) in (["label"], ["labels"], ["class"])]
-    guesses = [i for i in free if not _GROUP_WORDS & set(_words(table.titles[i]))]
+    titled = [i for i in free if says_labels(table.titles[i])]
+    exact = [i for i in titled if says_labels(table.titles[i], plainly=True)]
+    # 'level_id' may well be the labels, though 'id' and 'patient_id' are not.
+    words = {i: set(_words(table.titles[i])) for i in free}
+    guesses = [i for i in free if not _GROUP_WORDS & (words[i] - {"id"} or words[i])]
     repeating = [i for i in guesses if len(set(table.values(i))) < len(table.rows)]
     choices = exact or titled or [i for i in repeating if len(set(table.values(i))) > 1] or guesses
     # Columns such as class_id and class_name say the same, and the name reads better.
@@ -212,7 +224,7 @@ def label_column(table: Table, taken: Sequence[int | None]) -> tuple[int, bool]:
             f"Cannot tell which column of {table.path} holds the labels: {others}. Name it with -D label=COLUMN. "
             "If the folders are the labels, use --dataset folder."
         )
-    return choices[0], bool(exact)
+    return choices[0]
 
 
 def group_like(table: Table, taken: Sequence[int | None]) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vision_cli import find_images, split_named
+from vision_plugins.datasets.layouts import class_of
 
 
 def _key(text: str) -> str:
@@ -21,6 +22,10 @@ class Images:
         self.folder, self.skipped = folder, tree.skipped
         self._strip_folders = True
         self.paths = {name: path for parts in tree.folders for path, name in tree.files(parts)}
+        # What each folder's images would be labelled, if the folders were the labels.
+        self._classes = {"/".join(parts): class_of(parts) for parts in tree.folders}
+        self.class_folders = {folder for folder, label in self._classes.items() if label}
+        self.has_classes = len(set(self._classes.values()) - {""}) > 1
         # By every ending of the path, with the extension and without: a/b.jpg, b.jpg, a/b and b.
         self._by_ending: dict[str, list[str]] = {}
         for name in self.paths:
@@ -28,6 +33,9 @@ class Images:
                 while form:
                     self._by_ending.setdefault(form, []).append(name)
                     form = form.partition("/")[2]
+
+    def class_of(self, name: str) -> str:
+        return self._classes.get(posixpath.dirname(name), "")
 
     def allow_prefixes(self, cells: Sequence[str]) -> None:
         """If most rows name images as they lie here, one with other folders in front names a missing file."""

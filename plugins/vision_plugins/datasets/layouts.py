@@ -1,15 +1,32 @@
-"""Finding the files that may hold labels. Every layout has to know when one is there."""
+"""What the folder, file-name and table layouts must agree on: where tables lie, and what folders' names mean."""
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from vision_cli import split_named
+
 SUFFIXES = (".csv", ".tsv", ".xlsx")
-# Folders that only store images, and say nothing of their class.
-STORAGE = re.compile(r"(?i)(.*[_ -])?((images?|imgs?)[_ -]?\d*|(part|batch|chunk|shard)[_ -]?\d+)")
+# Ends the name of a folder that stores images, as in images, cat_images and part_1.
+STORAGE = re.compile(r"(?i)(^|[_ -])((images?|imgs?)[_ -]?\d*|(part|batch|chunk|shard)[_ -]?\d+)$")
+MASKS = ("mask", "masks")
 _ANNOTATIONS = re.compile(r"(?i)annotations?|labels?|meta(data)?|csvs?")
 _MOST_WRAPPERS = 4
+
+
+def split_of(parts: Sequence[str]) -> str | None:
+    """The split that a folder lies in. A plain name counts first, as in train_val/val and train/test_tube."""
+    plain = [part for part in reversed(parts) if part.isalpha()]
+    return next(filter(None, map(split_named, [*plain, *parts])), None)
+
+
+def class_of(parts: Sequence[str]) -> str:
+    """The name that would be a folder's label, if folders are labels. Empty if nothing in its path could be."""
+    inner_masks = len(parts) > 1 and parts[-1].lower() in MASKS
+    names = (STORAGE.sub("", part) for part in reversed(parts[:-1] if inner_masks else parts))
+    return next((name for name in names if name and not split_named(name)), "")
 
 
 def tables_near(root: Path) -> tuple[Path, list[Path]]:
