@@ -12,8 +12,10 @@ import pytest
 from support.images import colour_folder
 from support.services import PASSWORD, free_port, works
 from support.shell import ROOT, need, until
+from vision_cli import VisionError
 from vision_cli.jobs import broker
 from vision_cli.settings import load_settings
+from vision_cli.store.artifacts import Artifacts
 
 pytestmark = pytest.mark.slow
 
@@ -71,6 +73,16 @@ def test_a_delete_that_s3_refuses_is_reported(shells, cluster_urls, s3):
     deleting = shell.start("-c", code, program=sys.executable)  # s3fs keeps the credentials that it first saw.
     assert deleting.wait() == 1
     assert "Cannot delete s3://bucket/kept/runs/1" in deleting.log.read_text()
+
+
+def test_a_delete_that_s3fs_passes_over_is_reported(shells, cluster_urls, monkeypatch):
+    """Amazon refuses single keys inside a reply of 200, which s3fs does not read."""
+    with shells(**cluster_urls | {"VISION_ARTIFACTS_URL": "memory:///kept"}).active():
+        artifacts = Artifacts(load_settings())
+    artifacts.write("runs/1/best.safetensors", b"weights")
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.rm", lambda *_, **__: None)
+    with pytest.raises(VisionError, match="Allow s3:DeleteObject"):
+        artifacts.delete("runs/1")
 
 
 def compose_config(**variables):

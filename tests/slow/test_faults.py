@@ -179,7 +179,7 @@ def test_stopping_all_workers_reaches_one_that_is_out_of_touch(cluster):
     until(lambda: not cluster.client.workers())
     cluster("workers", "stop")
     worker.send_signal(signal.SIGCONT)
-    assert worker.wait(60) == 0
+    assert worker.wait(30) == 0
 
 
 def test_a_database_down_for_longer_than_a_lease_costs_no_attempt(scene, unbroken, request):

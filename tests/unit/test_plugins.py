@@ -19,7 +19,6 @@ from support.shell import install
 from vision_cli import DataSummary, Predictor, VisionError, check_plugin, dataset_plugin, samples_from_torch
 from vision_cli.authoring.summary import example_config, example_network
 from vision_cli.registry import discovery
-from vision_cli.registry.options import resolve_options
 
 MODEL = """
 from torch import nn
@@ -91,12 +90,15 @@ def test_resnet_small_takes_any_size(blocks, size, channels):
     assert example_network(plugin, config, 5).probe().shape == (2, 5)
 
 
-@pytest.mark.parametrize("arch", ["fbnetc_100", "mobilenetv3_large_100_miil"])  # The second is a deprecated name.
-def test_a_timm_model_is_restored_with_the_layers_that_its_download_had(arch, monkeypatch):
+def test_a_deprecated_timm_name_means_the_weights_that_replaced_it():
+    config = example_config(discovery.load("model", "timm"), {"arch": "mobilenetv3_large_100_miil"})
+    assert (config.model["arch"], config.std) == ("mobilenetv3_large_100.miil_in21k_ft_in1k", [1, 1, 1])
+
+
+def test_a_timm_model_is_restored_with_the_layers_that_its_download_had(monkeypatch):
     monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: None)
     plugin = discovery.load("model", "timm")
-    options = resolve_options(plugin, {"arch": arch})
-    downloaded, restored = (plugin.function(2, 3, 64, restoring, **options) for restoring in (False, True))
+    downloaded, restored = (plugin.function(2, 3, 64, restoring, "fbnetc_100") for restoring in (False, True))
     assert repr(restored) == repr(downloaded)
 
 

@@ -276,6 +276,14 @@ def test_a_split_given_by_folders_or_by_a_flag_is_respected_and_a_doubtful_one_r
         listing(table(tmp_path, "file,label,set\n1,a,train\n2,b,test\n3,a,spare\n"))
 
 
+def test_a_row_of_totals_does_not_undo_a_split_and_a_doubtful_flag_is_refused(folder):
+    text = "file,label,is_test\n000,a\0,0\n001,b,0\n002,a,1\n003,b,1\n"
+    found = listing(table(folder, text + "Total,,2\n"))
+    assert list(found.values()) == [("a", "train"), ("b", "train"), ("a", "test"), ("b", "test")]
+    with pytest.raises(VisionError, match="'n/a', which is not a split"):
+        listing(table(folder, text + "004,a,n/a\n"))
+
+
 def test_among_several_tables_one_must_be_named(folder):
     put(folder, "test/9.png")
     for name in ("train.csv", "extra.csv"):

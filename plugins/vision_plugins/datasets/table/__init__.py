@@ -39,7 +39,7 @@ def table(
 
     layout = columns.lay_out(path, rows, files, image)
     label_at, group_at = (None if name is None else layout.column(name) for name in (label, group))
-    split_at, splits = columns.split_column(layout, split, [layout.image, label_at, group_at])
+    split_at, splits = columns.split_column(layout, split, [layout.image, label_at, group_at], files)
     sure = label_at is not None or root.is_file() or file is not None
     if label_at is None:
         label_at = columns.label_column(layout, [layout.image, split_at, group_at])

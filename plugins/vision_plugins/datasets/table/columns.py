@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 
 from vision_cli import VisionError, split_named
@@ -156,16 +156,19 @@ def _with_header(path: Path, rows: list[Row], images: Images, image: int) -> Tab
     return Table(path, [_cell(titles, i) for i in range(width)], True, body, image)
 
 
-def split_column(table: Table, name: str | None, taken: Sequence[int | None]) -> tuple[int | None, list[str]]:
+def split_column(
+    table: Table, name: str | None, taken: Sequence[int | None], images: Images
+) -> tuple[int | None, list[str]]:
     """The column that gives each row's split, if there is one, and the splits."""
     none: tuple[None, list[str]] = None, table.values(None)
     if name is not None and name.casefold() == "none":
         return none
+    real = [bool(images.named(cell)) for cell in table.values(table.image)]  # Not a row of totals or of units.
     for index in range(len(table.titles)) if name is None else [table.column(name)]:
         words, values = _words(table.titles[index]), table.values(index)
         if name is None and (index in taken or _LABEL_WORDS & set(words)):
             continue
-        meaning: dict[str, str | None] = {value: split_named(value) for value in set(values) - {""}}
+        meaning: dict[str, str | None] = {value: split_named(value) for value in set(compress(values, real)) - {""}}
         # A column such as is_valid or is_training_image says yes or no.
         bare = words == ["train"] and not _has_other_flags(table, index)  # Or it is one of many objects.
         asks = words[:1] == ["is"] or bare or name is not None
@@ -177,13 +180,14 @@ def split_column(table: Table, name: str | None, taken: Sequence[int | None]) ->
             }
         strange = sorted(value for value, split in meaning.items() if split is None)
         plain = {split for value, split in meaning.items() if split and value.isalpha()}
-        titled = name is not None or "split" in words or (len(plain) > 1 and len(meaning) < 6)
+        flags = flag and len(strange) < len(meaning) < 6
+        titled = name is not None or "split" in words or flags or (len(plain) > 1 and len(meaning) < 6)
         if strange and titled:
             raise VisionError(
-                f"{table.title(index)} of {table.path} holds '{strange[0]}', which is not a split. Use train, val "
-                "and test, or ignore the column with -D split=none."
+                f"{table.title(index)} of {table.path} holds '{strange[0]}', which is not a split. Use "
+                f"{'yes and no' if flag else 'train, val and test'}, or ignore the column with -D split=none."
             )
-        if not strange and (titled or flag or all(len(_words(value)) == 1 for value in meaning)) and meaning:
+        if not strange and (titled or all(len(_words(value)) == 1 for value in meaning)) and meaning:
             return index, [meaning.get(value) or "" for value in values]
     return none
 

@@ -45,7 +45,7 @@ def _tidy(path: Path, rows: Reading) -> Iterator[Row]:
         cells_so_far += len(cells)
         if line > MAX_ROWS or cells_so_far > MAX_CELLS:
             raise VisionError(f"{path} is past the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells. {_SHRINK}")
-        cells = [unicodedata.normalize("NFC", cell).strip("\ufeff\u200b").strip() for cell in cells]
+        cells = [unicodedata.normalize("NFC", cell).strip("\ufeff\u200b\0").strip() for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
