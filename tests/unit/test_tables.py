@@ -267,6 +267,7 @@ def test_a_split_given_by_folders_or_by_a_flag_is_respected_and_a_doubtful_one_r
     for title, no, yes in (
         ("is_test", 0, 1),
         ("is_test", 0.0, 1.0),
+        ("isTest", "N", "Y"),
         ("train", True, False),
         ("set", "train", "holdout"),
     ):

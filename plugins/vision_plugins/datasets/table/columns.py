@@ -16,7 +16,9 @@ _LABEL_WORDS = {
     *("species", "breed", "diagnosis", "dx", "tag", "tags"),
 }
 _GROUP_WORDS = {"patient", "subject", "video", "sender", "lesion", "user", "session", "group", "study", "case", "id"}
-_FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+_FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True) | dict.fromkeys(
+    ("false", "f", "no", "n", "0", "0.0"), False
+)
 _TRIAL_ROWS = 300
 _FILE_NAME = re.compile(r"(?i).+\.(jpe?g|png|bmp|gif|tiff?|webp|avif|hei[cf])")
 
@@ -180,7 +182,7 @@ def split_column(
             }
         strange = sorted(value for value, split in meaning.items() if split is None)
         plain = {split for value, split in meaning.items() if split and value.isalpha()}
-        flags = flag and len(strange) < len(meaning) < 6
+        flags = flag and len(meaning) < 6
         titled = name is not None or "split" in words or flags or (len(plain) > 1 and len(meaning) < 6)
         if strange and titled:
             raise VisionError(
