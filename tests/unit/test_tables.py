@@ -294,6 +294,13 @@ def test_among_several_tables_one_must_be_named(folder):
     assert list(listing(folder, dataset="table", dataset_options={"file": "train.csv"})) == NAMES[:2]
 
 
+def test_a_table_that_cannot_be_read_does_not_lose_quietly_to_another(folder):
+    table(folder, "file,label\n000,café\n001,thé\n".encode("cp1252"), "train.csv")
+    table(folder, "file,camera\n002,a\n003,b\n", "test.csv")
+    with pytest.raises(VisionError, match="Name the one with the labels"):
+        listing(folder)
+
+
 def test_patients_never_stand_in_for_missing_labels(folder):
     assert labels(table(folder, "file,label,patient\n000,,P1\n001,,P1\n002,,P2\n")) == {}
     with pytest.raises(VisionError, match="Cannot tell which column"):

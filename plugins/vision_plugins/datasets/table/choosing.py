@@ -16,7 +16,7 @@ OR_FOLDERS = " If the folders are the labels, use --dataset folder."
 
 def _naming_images(tables: list[Path], files: Images, encoding: str) -> list[Path]:
     """Among several tables, such as a list of classes and one of labels, those that are about the images."""
-    return tables if len(tables) < 2 else [path for path in tables if columns.top_names_images(path, encoding, files)]
+    return tables if len(tables) < 2 else [path for path in tables if columns.may_name_images(path, encoding, files)]
 
 
 def recognises(root: Path) -> bool:

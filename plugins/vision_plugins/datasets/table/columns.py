@@ -80,11 +80,12 @@ def _score(reading: Reading, most: int | None, images: Images) -> int:
     return max(_matches([row for row in islice(reading(), most) if len(row[1]) > 1], images), default=0)
 
 
-def top_names_images(path: Path, encoding: str, images: Images) -> bool:
+def may_name_images(path: Path, encoding: str, images: Images) -> bool:
+    """Judged by its top rows. One that cannot be read might, so it must not lose quietly to another."""
     try:
         return any(_score(reading, _TRIAL_ROWS, images) for reading in readings(path, encoding).values())
     except VisionError:
-        return False
+        return True
 
 
 def choose_reading(path: Path, ways: dict[str, Reading], images: Images) -> list[Row]:
