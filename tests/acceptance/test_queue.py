@@ -3,10 +3,12 @@ import shutil
 import signal
 import sqlite3
 import sys
+import time
 import venv
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -21,6 +23,7 @@ from vision_cli.jobs.slots import Slot, make_slots
 from vision_cli.jobs.submit import insert_run
 from vision_cli.store import tables
 from vision_cli.store.database import DatabaseDown
+from vision_workers.reaper import Reaper
 
 CPU = Slot(["cpu"], ["default"], 1, "cpu")
 OFFERED = {"model": ["tiny"], "dataset": ["folder"]}
@@ -131,6 +134,35 @@ def test_an_old_attempt_can_write_nothing_and_lost_attempts_are_capped(either):
     ended = either.client.run(run)
     assert (ended.status, ended.epoch) == ("failed", 3)
     assert "Gave up after attempt 3: its worker went away" in ended.error
+
+
+def test_a_lease_that_lapses_while_the_reaper_is_held_up_gets_time_to_be_renewed(fresh, monkeypatch):
+    database, settings, clock = fresh.client.store.database, fresh.client.settings, [0.0]
+    monkeypatch.setattr("vision_workers.reaper.time", SimpleNamespace(time=lambda: clock[0]))
+    monkeypatch.setattr("vision_workers.reaper.is_held", lambda *_: True)
+    run, reaper = add(fresh), Reaper(database, settings)
+    assert claim(fresh) == run
+
+    def reaped_in(quarters_of_a_lease):
+        total = 0
+        for _ in range(quarters_of_a_lease):
+            clock[0] += settings.lease_seconds / 4
+            total += reaper.reap()
+        return total
+
+    def outage(*_):
+        with database.write() as connection:
+            connection.execute(update(tables.runs).values(lease_until=database.now))
+        time.sleep(0.01)  # SQLite's clock counts milliseconds.
+        clock[0] += 2 * settings.lease_seconds
+        return True
+
+    assert reaped_in(6) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("vision_workers.reaper.is_held", outage)
+        assert reaped_in(1) == 0
+    assert reaped_in(4) == 0
+    assert reaped_in(2) == 1
 
 
 def test_the_list_says_why_a_run_waits(cluster):

@@ -18,7 +18,7 @@ from sqlalchemy import delete, select
 from vision_cli.errors import VisionError, plural
 from vision_cli.jobs import broker, leases
 from vision_cli.jobs.local import slot_lock
-from vision_cli.jobs.locks import is_held, lock_path, try_lock
+from vision_cli.jobs.locks import lock_path, try_lock
 from vision_cli.jobs.slots import Slot
 from vision_cli.jobs.workers import life_lock
 from vision_cli.registry import discovery
@@ -26,9 +26,10 @@ from vision_cli.settings import Settings
 from vision_cli.store.artifacts import Artifacts
 from vision_cli.store.database import DatabaseDown, open_database, upsert
 from vision_cli.store.queries import Store
-from vision_cli.store.records import ACTIVE, Status
+from vision_cli.store.records import ACTIVE
 from vision_cli.store.tables import SCHEMA, runs, workers
 from vision_workers.launcher import Launcher
+from vision_workers.reaper import Reaper
 from vision_workers.supervisor import Supervisor
 
 log = logging.getLogger("vision")
@@ -143,28 +144,18 @@ class Worker:
     def _keep_house(self) -> None:
         settings = self.settings
         tick = min(0.5, settings.lease_seconds / 8, settings.sweep_seconds)
-        # Wall-clock time, because a laptop's sleep must count as a break in contact.
-        contact_since = last_tick = time.time()
-        swept = time.monotonic()
+        reaper, swept = Reaper(self.database, settings), time.monotonic()
         while not self._done():
             try:
                 self._obey()
-                # Read before contact is judged: any later query may sit out a locked database, as leases lapse.
-                with self.database.read() as connection:
-                    now = connection.scalar(select(self.database.now))
-                if abs(time.time() - last_tick) > settings.lease_seconds / 2:
-                    contact_since = time.time()
-                last_tick = time.time()
-                # After an outage every lease has lapsed, and their owners get a full one in which to renew.
-                reaped = self._reap(now if last_tick - contact_since > settings.lease_seconds else None)
-                if (reaped or time.monotonic() - swept > settings.sweep_seconds) and not self._busy.locked():
+                if (reaper.reap() or time.monotonic() - swept > settings.sweep_seconds) and not self._busy.locked():
                     swept = time.monotonic()
                     if not self._check_storage(claiming=bool(self._problem)) and leases.anything_for(
                         self.database, self.slot, self._offered
                     ):
                         threading.Thread(target=self.work, args=["a sweep of the queue"]).start()
             except DatabaseDown:
-                contact_since = time.time()
+                reaper.lost_contact()
             except Exception:
                 log.exception("Housekeeping failed")
             time.sleep(0.05 if self._stopping.is_set() else tick)
@@ -182,18 +173,6 @@ class Worker:
             if self.database.revision() != SCHEMA:
                 log.warning("The database has been upgraded past this worker, which will now exit.")
                 self._stopping.set()
-
-    def _reap(self, lapsed_before: float | None) -> int:
-        reaped = 0
-        if self.settings.embedded:
-            with self.database.read() as connection:
-                holders = set(connection.scalars(select(runs.c.worker).where(runs.c.status == Status.RUNNING)))
-            if dead := [name for name in holders if not is_held(self.settings, life_lock(name))]:
-                reaped = leases.reap(self.database, self.settings, runs.c.worker.in_(dead), "its worker died")
-        if lapsed_before is not None:
-            lapsed = runs.c.lease_until < lapsed_before
-            reaped += leases.reap(self.database, self.settings, lapsed, "its worker stopped answering")
-        return reaped
 
     def _done(self) -> bool:
         """Whether to exit. If so the slot is left locked, so that no message can start another run."""
