@@ -213,7 +213,7 @@ def test_a_table_of_one_split_leaves_whole_class_folders_in_charge(tmp_path):
     [
         (["covid/images", "normal/images"], {"covid.metadata.csv": "file,url\np,x\nq,y\nr,x\n"}),
         (["covid", "normal"], {"annotations/boxes.csv": "file,class\np,head\nq,body\nr,head\ns,body\n"}),
-        (["covid", "normal"], {"train.csv": "file,label\np,0\nq,0\ns,1\n", "test.csv": "file,label\nr,0\n"}),
+        (["covid", "normal"], {"first.csv": "file,label\np,0\nq,0\ns,1\n", "second.csv": "file,label\nr,0\n"}),
     ],
 )
 def test_tables_about_part_or_side_of_the_classes_leave_the_folders_in_charge(tmp_path, folders, tables):
@@ -296,9 +296,73 @@ def test_among_several_tables_one_must_be_named(folder):
 
 def test_a_table_that_cannot_be_read_does_not_lose_quietly_to_another(folder):
     table(folder, "file,label\n000,café\n001,thé\n".encode("cp1252"), "train.csv")
-    table(folder, "file,camera\n002,a\n003,b\n", "test.csv")
+    table(folder, "file,camera\n002,a\n003,b\n", "cameras.csv")
     with pytest.raises(VisionError, match="Name the one with the labels"):
         listing(folder)
+
+
+@pytest.mark.parametrize(
+    ("images", "tables"),
+    [
+        ("images/{id}.png", "{split}.csv"),
+        ("{label}/{id}.png", "{split}_labels.tsv"),
+        ("{split}/{n}.png", "annotations/{split}.csv"),
+        ("{split}/{n}.png", "{split}/metadata.csv"),
+        ("top/{split}/part_{n}/{n}.png", "top/{split}/labels.csv"),
+    ],
+)
+@pytest.mark.parametrize("header", ["file_name,label\n", ""])
+def test_a_table_for_each_split_gives_the_split(tmp_path, images, tables, header):
+    expected = {}
+    for offset, split in enumerate(("train", "val", "test")):
+        text = header
+        for n in range(3):
+            label = ("cat", "dog")[(n + offset) % 2]
+            put(tmp_path, name := images.format(split=split, label=label, n=n, id=3 * offset + n))
+            expected[name.removeprefix("top/")] = (label, split)
+            text += f"{name.rpartition('/')[2]},{label}\n"
+        (tmp_path / tables.format(split=split)).parent.mkdir(exist_ok=True)
+        table(tmp_path, text, tables.format(split=split))
+    assert listing(tmp_path) == expected
+    assert catalog_of(tmp_path).skipped == []
+    pooled = listing(tmp_path, dataset_options={"split": "none"})
+    assert pooled == {name: (label, None) for name, (label, _) in expected.items()}
+
+
+def test_held_out_tables_use_the_label_column_of_train_and_stay_held_out(folder):
+    table(folder, "file,label,is_valid\n000,a,0\n001,b,0\n002,a,1\n", "train.csv")
+    table(folder, "is_valid,LABEL,file\n0,b,003\n0,a,004\n", "test.csv")
+    assert list(listing(folder).values()) == list(zip("ababa", ["train", "train", "val", "test", "test"], strict=True))
+
+
+@pytest.mark.parametrize("test", ["file,camera\n002,a\n003,b\n", "file,label,camera\n002,,a\n003,,b\n", "file\n002\n"])
+def test_a_test_table_without_labels_gives_no_labels_and_no_split(folder, test):
+    table(folder, "file,label,camera\n000,x,a\n001,y,b\n", "train.csv")
+    table(folder, test, "test.csv")
+    assert listing(folder) == {NAMES[0]: ("x", None), NAMES[1]: ("y", None)}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("val.csv", "file,kind\n002,a\n003,b\n", "val.csv has no labels in 'label'"),
+        ("test.csv", "file,label\n" + "".join(f"00{n},a\n" for n in range(2, 9)), "may be only a stand-in"),
+    ],
+)
+def test_a_doubtful_held_out_table_is_refused_with_a_way_round(folder, name, text, message):
+    table(folder, "file,label\n000,a\n001,b\n", "train.csv")
+    table(folder, text, name)
+    with pytest.raises(VisionError, match=f"{message}.* -D file=train.csv"):
+        listing(folder)
+    assert list(labels(folder, file="train.csv")) == NAMES[:2]
+
+
+@pytest.mark.parametrize("name", ["train.csv", "train/labels.csv"])
+def test_a_missing_file_is_never_taken_from_another_split(tmp_path, name):
+    put(tmp_path, "train/0.png", "train/1.png", "test/0.png", "test/1.png", "test/2.png")
+    table(tmp_path, "id,label\n0,a\n1,b\n2,a\n", name)
+    assert listing(tmp_path) == {"train/0.png": ("a", None), "train/1.png": ("b", None)}
+    assert ("2", "a row with no such file") in catalog_of(tmp_path).skipped
 
 
 def test_patients_never_stand_in_for_missing_labels(folder):

@@ -24,7 +24,7 @@ def folder(root: Path) -> Iterator[Sample | Skipped | Note]:
     base = _unwrap(tree, ())
     splits = _split_folders(tree, base)
     homes = _homes(tree, base, splits) or {base: None}
-    tables = [path.name for path in tables_near(root)[1]]
+    tables = sorted({path.name for path in tables_near(root)[1]})
     hint = f" If {' or '.join(tables)} holds the labels, use --dataset table -D file=NAME." if tables else ""
     if not any(_children(tree, home) for home in homes):
         raise VisionError(

@@ -30,12 +30,14 @@ def class_of(parts: Sequence[str]) -> str:
 
 
 def tables_near(root: Path) -> tuple[Path, list[Path]]:
-    """The top of a dataset, inside any wrappers, and the tables there or in its folder of annotations."""
+    """The top of a dataset, inside any wrappers, and the tables there, or else in its annotations or its splits."""
     for _ in range(_MOST_WRAPPERS):
         with os.scandir(root) as entries:
             folders = [Path(entry) for entry in entries if not entry.name.startswith((".", "__")) and _is_dir(entry)]
-        aside = (folder for folder in sorted(folders) if _ANNOTATIONS.fullmatch(folder.name))
-        if (tables := _tables_in(root) or [t for folder in aside for t in _tables_in(folder)]) or len(folders) != 1:
+        aside = [folder for folder in folders if _ANNOTATIONS.fullmatch(folder.name)]
+        splits = [folder for folder in folders if split_named(folder.name)]
+        several = len({split_named(folder.name) for folder in splits}) > 1  # A lone train may be a class.
+        if (tables := _tables_in(root) or _tables_in(*aside) or _tables_in(*splits * several)) or len(folders) != 1:
             break
         root = folders[0]
     return root, tables
@@ -45,10 +47,10 @@ def _is_dir(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # A link to itself would raise.
 
 
-def _tables_in(folder: Path) -> list[Path]:
-    """Those directly in a folder, less hidden files, Excel's lock files and saved predictions."""
-    names = (name for name in os.listdir(folder) if name.lower().endswith(SUFFIXES) and name[0] not in ".~")
-    return sorted(path for name in names if (path := folder / name).is_file() and not _holds_guesses(path))
+def _tables_in(*folders: Path) -> list[Path]:
+    """Those directly in the folders, less hidden files, Excel's lock files and saved predictions."""
+    paths = (folder / name for folder in folders for name in os.listdir(folder) if name.lower().endswith(SUFFIXES))
+    return sorted(path for path in paths if path.name[0] not in ".~" and path.is_file() and not _holds_guesses(path))
 
 
 def _holds_guesses(path: Path) -> bool:

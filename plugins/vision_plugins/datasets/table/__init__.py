@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vision_cli import Note, Sample, Skipped, VisionError, dataset_plugin, find_images
-from vision_plugins.datasets.layouts import split_of
-from vision_plugins.datasets.table import choosing, columns
+from vision_plugins.datasets.table import choosing, columns, rows
+from vision_plugins.datasets.table.matching import Images
 from vision_plugins.datasets.table.reading import readings
 
 
@@ -22,57 +22,40 @@ def table(
     encoding: str = "utf-8",
 ) -> Iterator[Sample | Skipped | Note]:
     """Labels in a CSV, TSV or xlsx table. The options name its columns, by title or by number."""
-    path, files = choosing.choose(root, file, images, encoding)
-    try:
-        ways = readings(path, encoding)
-    except VisionError as error:
-        raise VisionError(f"{error}{choosing.OR_FOLDERS * files.has_classes}") from None
-    if sheet is not None and (sheet not in ways or path.suffix.lower() != ".xlsx"):
-        has = f"Its sheets are {', '.join(ways)}" if path.suffix.lower() == ".xlsx" else "Only a workbook has any"
-        raise VisionError(f"{path} has no sheet '{sheet}'. {has}.")
-    rows = columns.choose_reading(path, ways if sheet is None else {sheet: ways[sheet]}, files)
-    if not rows:
-        raise VisionError(
-            f"No column of {path} names an image in {files.folder}. Expected a column of file names and one of "
-            "labels. If the images are elsewhere, give -D images=FOLDER; if the text is not UTF-8, -D encoding=."
-        )
-
-    layout = columns.lay_out(path, rows, files, image)
+    paths, files = choosing.choose(root, file, images, encoding)
+    layout, *others = (_open(path, files, image, sheet, encoding) for path in paths)
     label_at, group_at = (None if name is None else layout.column(name) for name in (label, group))
     split_at, splits = columns.split_column(layout, split, [layout.image, label_at, group_at], files)
     sure = label_at is not None or root.is_file() or file is not None
     if label_at is None:
         label_at = columns.label_column(layout, [layout.image, split_at, group_at])
+    parts = [rows.Part(layout, label_at, group_at, splits)]
+    for other in others:
+        cure = f"To go without it, add -D file={layout.path.relative_to(root)}."
+        if part := rows.held_out(other, parts[0], group, files, cure):
+            parts.append(part)
+        else:
+            yield Note(f"{other.path.relative_to(root)} has no labels in {layout.title(label_at)}, so it is not used.")
+    if split is not None and split.casefold() == "none":
+        parts = [part._replace(splits=part.table.values(None)) for part in parts]
+    elif len(parts) > 1:
+        parts[0] = parts[0]._replace(splits=[side or "train" for side in splits])
+
     used = {"images": layout.image, "labels": label_at, "split": split_at, "groups": group_at}
-    yield Note(
-        f"Layout: {path.name}, with {', '.join(f'{k} in {layout.title(i)}' for k, i in used.items() if i is not None)}."
-    )
+    names = ", ".join(dict.fromkeys(part.table.path.name for part in parts))
+    roles = ", ".join(f"{role} in {layout.title(index)}" for role, index in used.items() if index is not None)
+    yield Note(f"Layout: {f'a table for each split ({names})' if len(parts) > 1 else names}, with {roles}.")
     for index in columns.group_like(layout, list(used.values())) if group_at is None else ():
         yield Note(
             f"{layout.title(index)} holds repeating ids. If images that share one belong together, scores will "
             f'run high unless you add -D "group={layout.titles[index] or index + 1}"'
         )
 
-    files.allow_prefixes(layout.values(layout.image))
-    listed: dict[str, list[Sample]] = {}
-    mentioned: set[str] = set()
-    cells = zip(layout.rows, *map(layout.values, (layout.image, label_at, group_at)), splits, strict=True)
-    for (line, _), cell, text, member_of, side in cells:
-        names = files.named(cell, (side, text, path.stem))
-        mentioned.update(names)
-        if "\n" in cell + text or "\r" in cell + text:
-            raise VisionError(
-                f"{path}, line {line}: a cell runs over several lines. Look for a quote that is never closed."
-            )
-        if len(names) == 1:
-            listed.setdefault(names[0], []).append(Sample(files.path(names[0]), text, side, member_of, names[0]))
-        else:
-            reason = f"an ambiguous name: it fits {' and '.join(names[:3])}" if names else "a row with no such file"
-            yield Skipped(cell or f"line {line}", reason)
+    listed, unmatched = rows.match(parts, files)
     if not sure:
-        choosing.refuse_rival_folders(path, layout.titles[label_at], listed, files)
-    yield from _one_each(listed, by_folder=split_at is None and split is None)
-    yield from (Skipped(name, "a file with no row in the table") for name in files.paths if name not in mentioned)
+        choosing.refuse_rival_folders(layout.path, layout.titles[label_at], listed, files)
+    yield from rows.one_each(listed, by_folder=split_at is None and split is None and len(parts) == 1)
+    yield from unmatched
     yield from files.skipped
     if root in files.folder.parents and file is None and images is None:  # Beside a wrapper that was stepped into.
         outside = find_images(root, [files.folder])
@@ -81,18 +64,18 @@ def table(
         )
 
 
-def _one_each(listed: dict[str, list[Sample]], *, by_folder: bool) -> Iterator[Sample | Skipped]:
-    folders = {name.rpartition("/")[0] for name in listed}
-    sides = {folder: split_of(folder.split("/")) for folder in folders}
-    # Among many class folders, freight_train and test_tube are no split.
-    placed = sum(sides[name.rpartition("/")[0]] is not None for name in listed)
-    by_folder = by_folder and len(set(sides.values()) - {None}) > 1 and placed > len(listed) / 2
-    for name, samples in listed.items():
-        labels = sorted({str(sample.label) for sample in samples} - {""})
-        if len(labels) > 1:
-            yield Skipped(name, f"listed with two labels: {' and '.join(labels)}")
-        elif len({sample.split for sample in samples} - {""}) > 1:
-            yield Skipped(name, "listed in two splits")
-        else:
-            sample = max(samples, key=lambda sample: (bool(sample.label), sample.split, sample.group))
-            yield sample._replace(split=sides[name.rpartition("/")[0]]) if by_folder else sample
+def _open(path: Path, files: Images, image: str | None, sheet: str | None, encoding: str) -> columns.Table:
+    try:
+        ways = readings(path, encoding)
+    except VisionError as error:
+        raise VisionError(f"{error}{choosing.OR_FOLDERS * files.has_classes}") from None
+    if sheet is not None and (sheet not in ways or path.suffix.lower() != ".xlsx"):
+        has = f"Its sheets are {', '.join(ways)}" if path.suffix.lower() == ".xlsx" else "Only a workbook has any"
+        raise VisionError(f"{path} has no sheet '{sheet}'. {has}.")
+    found = columns.choose_reading(path, ways if sheet is None else {sheet: ways[sheet]}, files)
+    if not found:
+        raise VisionError(
+            f"No column of {path} names an image in {files.folder}. Expected a column of file names and one of "
+            "labels. If the images are elsewhere, give -D images=FOLDER; if the text is not UTF-8, -D encoding=."
+        )
+    return columns.lay_out(path, found, files, image)

@@ -4,11 +4,12 @@ import posixpath
 import re
 from pathlib import Path
 
-from vision_cli import Sample, VisionError
+from vision_cli import VisionError, split_named
 from vision_plugins.datasets.layouts import SUFFIXES, tables_near
 from vision_plugins.datasets.table import columns
 from vision_plugins.datasets.table.matching import Images
 from vision_plugins.datasets.table.reading import readings
+from vision_plugins.datasets.table.rows import Listed
 
 Rows = dict[str, list[str]]  # The cells of the row that names each image.
 OR_FOLDERS = " If the folders are the labels, use --dataset folder."
@@ -19,6 +20,12 @@ def _naming_images(tables: list[Path], files: Images, encoding: str) -> list[Pat
     return tables if len(tables) < 2 else [path for path in tables if columns.may_name_images(path, encoding, files)]
 
 
+def _one_per_split(tables: list[Path], files: Images) -> bool:
+    """As train.csv and test.csv are, or train/labels.csv and test/labels.csv."""
+    splits = set(map(files.split_named_for, tables))
+    return len(splits) == len(tables) > 1 and "train" in splits and "" not in splits
+
+
 def recognises(root: Path) -> bool:
     if root.is_file():
         return root.suffix.lower() in SUFFIXES
@@ -26,17 +33,19 @@ def recognises(root: Path) -> bool:
     if not tables:
         return False
     files = Images(home)
-    if files.has_classes and tables[0].parent != home:  # Beside classes, annotations are boxes and the like.
-        return False
+    if files.has_classes and tables[0].parent != home and not split_named(tables[0].parent.name):
+        return False  # Beside classes, annotations are boxes and the like.
     named = {}
     for path in _naming_images(tables, files, "utf-8"):
         try:
             rows = columns.choose_reading(path, readings(path, "utf-8"), files)
         except VisionError:  # It may well hold the labels, so the user should hear what is wrong with it.
             return True
-        named[path] = columns.images_named(rows, files, path.stem)
+        named[path] = columns.images_named(rows, files, files.split_named_for(path) or path.stem)
     if not files.has_classes:
         return any(named.values())
+    if _one_per_split(list(named), files) and not files.has_splits:  # Only the tables know the split.
+        return sum(map(len, named.values())) > len(files.paths) / 2
     # A short list of class numbers can name files such as 1.jpg by chance.
     large = [path for path in named if len(named[path]) > len(files.paths) / 2]
     return any(not (_partial(named, path, files) and _follows_folders(path, named[path], files)) for path in large)
@@ -58,8 +67,8 @@ def _follows_folders(path: Path, rows: Rows, files: Images) -> bool:
     )
 
 
-def choose(root: Path, file: str | None, images: str | None, encoding: str) -> tuple[Path, Images]:
-    """The table, and the images that it may name."""
+def choose(root: Path, file: str | None, images: str | None, encoding: str) -> tuple[list[Path], Images]:
+    """The table, or one for each split with train's first, and the images that they may name."""
     home, found = (root.parent, [root]) if root.is_file() else tables_near(root)
     if file is not None:
         found = [path for path in found if path.name == file or path == root / file]
@@ -68,13 +77,15 @@ def choose(root: Path, file: str | None, images: str | None, encoding: str) -> t
     if not found:
         raise VisionError(f"{root} holds no such table. Name the one with the labels: -D file=NAME.")
     files = Images(home if images is None else found[0].parent / images)
-    if len(found := _naming_images(found, files, encoding) or found) > 1:
-        names = " and ".join(path.name for path in found)
+    apart = images is not None and len({path.parent for path in found}) > 1  # Each would mean another folder.
+    found = found if apart else _naming_images(found, files, encoding) or found
+    if apart or (len(found) > 1 and not _one_per_split(found, files)):
+        names = " and ".join(str(path.relative_to(root)) for path in found)
         raise VisionError(f"{root} holds {names}. Name the one with the labels: -D file=NAME.{OR_FOLDERS}")
-    return found[0], files
+    return sorted(found, key=lambda path: files.split_named_for(path) != "train"), files
 
 
-def refuse_rival_folders(path: Path, title: str, listed: dict[str, list[Sample]], files: Images) -> None:
+def refuse_rival_folders(path: Path, title: str, listed: Listed, files: Images) -> None:
     """A table of photographers, lying in a folder of classes, should not quietly become the labels."""
     pairs = {(folder, samples[0].label) for name, samples in listed.items() if (folder := files.class_of(name))}
     folders = {folder for folder, _ in pairs}

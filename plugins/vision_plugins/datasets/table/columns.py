@@ -61,6 +61,12 @@ class Table:
             )
         return found[0]
 
+    def counterpart(self, other: "Table", index: int) -> int | None:
+        """The column here that matches one of another table: by title, or else by place in a table of like shape."""
+        if self.has_header and other.has_header and (words := _words(other.titles[index])):
+            return next((i for i, title in enumerate(self.titles) if _words(title) == words), None)
+        return index if (len(self.titles), self.image) == (len(other.titles), other.image) else None
+
 
 def _matches(rows: Sequence[Row], images: Images) -> list[int]:
     """How many different images each column names, over an even sample of the rows."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vision_cli import find_images, split_named
-from vision_plugins.datasets.layouts import class_of
+from vision_plugins.datasets.layouts import class_of, split_of
 
 
 def _key(text: str) -> str:
@@ -25,6 +25,7 @@ class Images:
         # What each folder's images would be labelled, if the folders were the labels.
         self._classes = {"/".join(parts): class_of(parts) for parts in tree.folders}
         self.class_folders = {folder for folder, label in self._classes.items() if label}
+        self.has_splits = len(set(map(split_of, tree.folders)) - {None}) > 1
         self.has_classes = len(set(self._classes.values()) - {""}) > 1
         # By every ending of the path, with the extension and without: a/b.jpg, b.jpg, a/b and b.
         self._by_ending: dict[str, list[str]] = {}
@@ -41,6 +42,16 @@ class Images:
         """If most rows name images as they lie here, one with other folders in front names a missing file."""
         self._strip_folders = False
         self._strip_folders = sum(bool(self.named(cell)) for cell in cells) <= len(cells) / 2
+
+    def split_named_for(self, table: Path) -> str:
+        """The split in a table's name, as in val.csv, or in that of its folder. Empty if there is none."""
+        inside = self.folder in table.parent.parents
+        return split_named(table.stem) or (split_named(table.parent.name) if inside else None) or ""
+
+    def numbers_anew(self, cells: Sequence[str], split: str) -> bool:
+        """Whether the ids in a split's folder are used again outside it, as in train/1.jpg and test/1.jpg."""
+        shared = (found for cell in cells if len(found := self.named(cell)) > 1)
+        return any(len({_is_in(name, split) for name in found}) > 1 for found in shared)
 
     def path(self, name: str) -> str:
         return self.paths.get(name) or os.path.join(self.folder, name)
@@ -63,6 +74,13 @@ class Images:
         for hint in filter(None, hints) if len(found) > 1 else ():
             found = [name for name in found if _is_in(name, hint)] or found
         return found
+
+
+def within(names: list[str], cell: str, splits: Sequence[str]) -> list[str]:
+    """Those in the folders of these splits, unless the cell itself says where to look."""
+    if split_of(cell.replace("\\", "/").split("/")[:-1]):
+        return names
+    return [name for name in names if any(_is_in(name, split) for split in splits if split)]
 
 
 def _is_in(name: str, hint: str) -> bool:
