@@ -311,11 +311,10 @@ def test_a_table_that_cannot_be_read_does_not_lose_quietly_to_another(folder):
         ("top/{split}/part_{n}/{n}.png", "top/{split}/labels.csv"),
     ],
 )
-@pytest.mark.parametrize("header", ["file_name,label\n", ""])
-def test_a_table_for_each_split_gives_the_split(tmp_path, images, tables, header):
+def test_a_table_for_each_split_gives_the_split(tmp_path, images, tables):
     expected = {}
     for offset, split in enumerate(("train", "val", "test")):
-        text = header
+        text = "file_name,label\n"
         for n in range(3):
             label = ("cat", "dog")[(n + offset) % 2]
             put(tmp_path, name := images.format(split=split, label=label, n=n, id=3 * offset + n))
@@ -342,27 +341,70 @@ def test_a_test_table_without_labels_gives_no_labels_and_no_split(folder, test):
     assert listing(folder) == {NAMES[0]: ("x", None), NAMES[1]: ("y", None)}
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("val.csv", "file,kind\n002,a\n003,b\n", "val.csv has no labels in 'label'"),
-        ("test.csv", "file,label\n" + "".join(f"00{n},a\n" for n in range(2, 9)), "may be only a stand-in"),
-    ],
-)
-def test_a_doubtful_held_out_table_is_refused_with_a_way_round(folder, name, text, message):
-    table(folder, "file,label\n000,a\n001,b\n", "train.csv")
-    table(folder, text, name)
-    with pytest.raises(VisionError, match=f"{message}.* -D file=train.csv"):
+def test_a_test_table_of_stand_ins_is_left_out_and_a_val_table_without_labels_refused(tmp_path):
+    put(tmp_path, *(f"p{n}.png" for n in range(10)))
+    table(tmp_path, "p0,a\np1,b\n", "train.csv")
+    table(tmp_path, "p2,a\np3,b\n", "val.csv")
+    table(tmp_path, "".join(f"p{n},a\n" for n in range(4, 10)), "test.csv")
+    assert [split for _, split in listing(tmp_path).values()] == ["train", "train", "val", "val"]
+    assert any("test.csv is not used" in note for note in catalog_of(tmp_path).notes)
+    table(tmp_path, "p2,3,4\np3,5,6\n", "val.csv")
+    with pytest.raises(VisionError, match=r"val.csv lacks labels .* -D file=train.csv"):
+        listing(tmp_path)
+    assert list(labels(tmp_path, file="train.csv")) == ["p0.png", "p1.png"]
+
+
+def test_a_test_table_whose_images_are_absent_does_not_take_train_s(folder):
+    table(folder, "file,label\n000,a\n001,b\n002,a\n", "train.csv")
+    table(folder, "file,label\n000,a\n001,a\n", "test.csv")
+    with pytest.raises(VisionError, match=r"test.csv names the same images .* folder named test"):
         listing(folder)
-    assert list(labels(folder, file="train.csv")) == NAMES[:2]
 
 
-@pytest.mark.parametrize("name", ["train.csv", "train/labels.csv"])
-def test_a_missing_file_is_never_taken_from_another_split(tmp_path, name):
-    put(tmp_path, "train/0.png", "train/1.png", "test/0.png", "test/1.png", "test/2.png")
-    table(tmp_path, "id,label\n0,a\n1,b\n2,a\n", name)
-    assert listing(tmp_path) == {"train/0.png": ("a", None), "train/1.png": ("b", None)}
-    assert ("2", "a row with no such file") in catalog_of(tmp_path).skipped
+def test_predictions_beside_a_train_table_are_no_test_table(folder):
+    table(folder, "file,label\n000,a\n001,b\n", "train.csv")
+    table(folder, "file,label\n002,a\n003,b\n", "test_preds.csv")
+    with pytest.raises(VisionError, match="Name the one with the labels"):
+        listing(folder)
+
+
+def test_a_train_table_that_covers_val_leaves_it_held_out(tmp_path):
+    put(tmp_path, "train/p.png", "train/q.png", "val/r.png", "images/s.png")
+    table(tmp_path, "file,label\np,a\nq,b\nr,a\ns,b\n", "train.csv")
+    table(tmp_path, "file,label\ns,b\n", "test.csv")
+    assert [split for _, split in listing(tmp_path).values()] == ["test", "train", "train", "val"]
+    assert catalog_of(tmp_path).skipped == [("images/s.png", "a training row for an image that is held out")]
+
+
+@pytest.mark.parametrize("image", ["{label}/{n}.png", "{label}.{n}.png"])
+@pytest.mark.parametrize(
+    ("name", "titles"), [("train/metadata.csv", "file_name,text"), ("test/results.csv", "file,label")]
+)
+def test_a_side_table_in_a_split_folder_does_not_replace_the_labels(tmp_path, image, name, titles):
+    found = {
+        f"{split}/{image.format(label=label, n=n)}": (label, split)
+        for split in ("train", "test")
+        for label in ("cat", "dog")
+        for n in range(3)
+    }
+    rows = (f"{path.partition('/')[2]},text {index}\n" for index, path in enumerate(found) if path[:2] == name[:2])
+    table(put(tmp_path, *found), f"{titles}\n{''.join(rows)}", name)
+    assert listing(tmp_path) == found
+
+
+def test_class_names_beat_the_numbers_that_stand_for_them(folder):
+    path = table(folder, "Filename,Label,ClassName\n000,0,river\n001,1,forest\n002,0,river\n")
+    assert list(labels(path).values()) == ["river", "forest", "river"]
+    assert list(labels(path, label="Label").values()) == ["0", "1", "0"]
+
+
+@pytest.mark.parametrize(("name", "side"), [("train.csv", ""), ("train/labels.csv", ""), ("labels.csv", "train")])
+def test_a_missing_file_is_never_taken_from_another_split(tmp_path, name, side):
+    put(tmp_path, "train/p.png", "extra/q.png", "test/p.png", "test/r.png")
+    table(tmp_path, f"id,label,set\np,a,{side}\nq,b,{side}\nr,a,{side}\n", name)
+    catalog = catalog_of(tmp_path, dataset="table")
+    assert list(catalog.ids) == ["extra/q.png", "train/p.png"]
+    assert ("r", "a row with no such file") in catalog.skipped
 
 
 def test_patients_never_stand_in_for_missing_labels(folder):

@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from vision_cli import ImageTree, Note, Sample, Skipped, VisionError, dataset_plugin, find_images, split_named
-from vision_plugins.datasets.layouts import split_of, tables_near
+from vision_plugins.datasets.layouts import inside_splits, split_of, tables_near
 
 # A label with a letter in it, then numbers, then perhaps the mark of a copy.
 PATTERN = r"^(.*?[^\W\d_].*?)(?:[._ -]+\d+)*[._ -]+\(?\d+\)?(?: ?\(\d+\)| (?:- )?[Cc]opy(?: \d+)?)?\.[^.]+$"
@@ -35,7 +35,10 @@ def _label(pattern: re.Pattern[str], name: str) -> str | None:
 
 def _recognises(root: Path) -> bool:
     """Whether the names say more than the folders do."""
-    if not root.is_dir() or tables_near(root)[1]:
+    if not root.is_dir():
+        return False
+    home, tables = tables_near(root)
+    if tables and not inside_splits(home, tables):
         return False
     for _, folders, _ in os.walk(root, followlinks=False):
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]

@@ -43,6 +43,11 @@ def tables_near(root: Path) -> tuple[Path, list[Path]]:
     return root, tables
 
 
+def inside_splits(home: Path, tables: list[Path]) -> bool:
+    """Whether `tables_near` found these in split folders, where a table is often about something else."""
+    return any(path.parent != home and split_named(path.parent.name) for path in tables)
+
+
 def _is_dir(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # A link to itself would raise.
 

@@ -35,11 +35,7 @@ def table(
         if part := rows.held_out(other, parts[0], group, files, cure):
             parts.append(part)
         else:
-            yield Note(f"{other.path.relative_to(root)} has no labels in {layout.title(label_at)}, so it is not used.")
-    if split is not None and split.casefold() == "none":
-        parts = [part._replace(splits=part.table.values(None)) for part in parts]
-    elif len(parts) > 1:
-        parts[0] = parts[0]._replace(splits=[side or "train" for side in splits])
+            yield Note(f"{other.path.relative_to(root)} is not used: it has no labels, or the same one in every row.")
 
     used = {"images": layout.image, "labels": label_at, "split": split_at, "groups": group_at}
     names = ", ".join(dict.fromkeys(part.table.path.name for part in parts))
@@ -52,9 +48,12 @@ def table(
         )
 
     listed, unmatched = rows.match(parts, files)
+    rows.refuse_reused_ids(listed, parts, files)
     if not sure:
         choosing.refuse_rival_folders(layout.path, layout.titles[label_at], listed, files)
-    yield from rows.one_each(listed, by_folder=split_at is None and split is None and len(parts) == 1)
+    pooled = split is not None and split.casefold() == "none"
+    for item in rows.one_each(listed, by_folder=split_at is None and split is None and len(parts) == 1):
+        yield item._replace(split=None) if pooled and isinstance(item, Sample) else item
     yield from unmatched
     yield from files.skipped
     if root in files.folder.parents and file is None and images is None:  # Beside a wrapper that was stepped into.

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from vision_cli import VisionError, split_named
-from vision_plugins.datasets.layouts import SUFFIXES, tables_near
+from vision_plugins.datasets.layouts import SUFFIXES, inside_splits, tables_near
 from vision_plugins.datasets.table import columns
 from vision_plugins.datasets.table.matching import Images
 from vision_plugins.datasets.table.reading import readings
@@ -21,9 +21,10 @@ def _naming_images(tables: list[Path], files: Images, encoding: str) -> list[Pat
 
 
 def _one_per_split(tables: list[Path], files: Images) -> bool:
-    """As train.csv and test.csv are, or train/labels.csv and test/labels.csv."""
+    """As train.csv and test.csv are, or train/labels.csv and test/labels.csv, but not train.csv and test_preds.csv."""
     splits = set(map(files.split_named_for, tables))
-    return len(splits) == len(tables) > 1 and "train" in splits and "" not in splits
+    alike = len({tuple(word for word in columns.words(path.stem) if not split_named(word)) for path in tables}) == 1
+    return alike and len(splits) == len(tables) > 1 and "train" in splits and "" not in splits
 
 
 def recognises(root: Path) -> bool:
@@ -33,8 +34,13 @@ def recognises(root: Path) -> bool:
     if not tables:
         return False
     files = Images(home)
-    if files.has_classes and tables[0].parent != home and not split_named(tables[0].parent.name):
-        return False  # Beside classes, annotations are boxes and the like.
+    if files.has_classes and tables[0].parent != home:  # Beside classes, annotations are boxes and the like.
+        return False
+    if inside_splits(home, tables):
+        return any(
+            files.split_named_for(path) == "train" and columns.may_name_images(path, "utf-8", files, labelled=True)
+            for path in tables
+        )
     named = {}
     for path in _naming_images(tables, files, "utf-8"):
         try:
@@ -45,7 +51,9 @@ def recognises(root: Path) -> bool:
     if not files.has_classes:
         return any(named.values())
     if _one_per_split(list(named), files) and not files.has_splits:  # Only the tables know the split.
-        return sum(map(len, named.values())) > len(files.paths) / 2
+        most = sum(map(len, named.values())) > len(files.paths) / 2
+        if most and all(_follows_folders(path, rows, files) for path, rows in named.items()):
+            return True
     # A short list of class numbers can name files such as 1.jpg by chance.
     large = [path for path in named if len(named[path]) > len(files.paths) / 2]
     return any(not (_partial(named, path, files) and _follows_folders(path, named[path], files)) for path in large)

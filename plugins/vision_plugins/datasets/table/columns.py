@@ -7,7 +7,7 @@ from itertools import compress, islice
 from pathlib import Path
 
 from vision_cli import VisionError, split_named
-from vision_plugins.datasets.table.matching import Images
+from vision_plugins.datasets.table.matching import Images, narrowed
 from vision_plugins.datasets.table.reading import Reading, Row, readings
 
 _IMAGE_WORDS = {"image", "img", "file", "filename", "fname", "path", "filepath", "photo", "picture", "name", "id"}
@@ -23,7 +23,7 @@ _TRIAL_ROWS = 300
 _FILE_NAME = re.compile(r"(?i).+\.(jpe?g|png|bmp|gif|tiff?|webp|avif|hei[cf])")
 
 
-def _words(title: str) -> list[str]:
+def words(title: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", title).casefold())
 
 
@@ -51,7 +51,7 @@ class Table:
     def column(self, name: str) -> int:
         """A column by its title, or by its number from 1."""
         found = [i for i, title in enumerate(self.titles) if title == name]
-        found = found or [i for i, title in enumerate(self.titles) if _words(title) == _words(name) and title]
+        found = found or [i for i, title in enumerate(self.titles) if words(title) == words(name) and title]
         if not found and name.isdecimal() and 1 <= int(name) <= len(self.titles):
             return int(name) - 1
         if len(found) != 1:
@@ -63,8 +63,8 @@ class Table:
 
     def counterpart(self, other: "Table", index: int) -> int | None:
         """The column here that matches one of another table: by title, or else by place in a table of like shape."""
-        if self.has_header and other.has_header and (words := _words(other.titles[index])):
-            return next((i for i, title in enumerate(self.titles) if _words(title) == words), None)
+        if self.has_header and other.has_header and (said := words(other.titles[index])):
+            return next((i for i, title in enumerate(self.titles) if words(title) == said), None)
         return index if (len(self.titles), self.image) == (len(other.titles), other.image) else None
 
 
@@ -79,17 +79,21 @@ def images_named(rows: list[Row], images: Images, hint: str) -> dict[str, list[s
     """The images in the column that names most, each with its row's cells."""
     counts = _matches(rows, images)
     column = counts.index(max(counts)) if counts else 0
-    return {name: cells for _, cells in rows for name in images.named(_cell(cells, column), [hint])[:1]}
+    return {name: cells for _, cells in rows for name in narrowed(images.named(_cell(cells, column)), [hint])[:1]}
 
 
 def _score(reading: Reading, most: int | None, images: Images) -> int:
     return max(_matches([row for row in islice(reading(), most) if len(row[1]) > 1], images), default=0)
 
 
-def may_name_images(path: Path, encoding: str, images: Images) -> bool:
+def may_name_images(path: Path, encoding: str, images: Images, *, labelled: bool = False) -> bool:
     """Judged by its top rows. One that cannot be read might, so it must not lose quietly to another."""
     try:
-        return any(_score(reading, _TRIAL_ROWS, images) for reading in readings(path, encoding).values())
+        return any(
+            _score(reading, _TRIAL_ROWS, images)
+            and (not labelled or any(says_labels(cell) for _, cells in islice(reading(), 5) for cell in cells))
+            for reading in readings(path, encoding).values()
+        )
     except VisionError:
         return True
 
@@ -124,9 +128,9 @@ def lay_out(path: Path, rows: list[Row], images: Images, image: str | None) -> T
     # A row number or a numeric label can match files called 1.jpg, 2.jpg and so on by chance.
     for narrower in (
         files,
-        [i for i in likely if not _LABEL_WORDS & set(_words(table.titles[i]))],
+        [i for i in likely if not _LABEL_WORDS & set(words(table.titles[i]))],
         [i for i in likely if counts[i] >= 0.9 * max(counts)],
-        [i for i in likely if (_IMAGE_WORDS - {"id"}) & set(_words(table.titles[i]))],
+        [i for i in likely if (_IMAGE_WORDS - {"id"}) & set(words(table.titles[i]))],
         [i for i in likely if table.titles[i]],
     ):
         likely = [i for i in likely if i in narrower] or likely
@@ -148,7 +152,7 @@ def _with_header(path: Path, rows: list[Row], images: Images, image: int) -> Tab
         return bool(_FILE_NAME.fullmatch(_cell(cells, image)) or known & set(enumerate(cells)))
 
     above = [i for i in range(first) if len(rows[i][1]) > 1 and not is_data(rows[i][1])]
-    worded = [i for i in above if (_IMAGE_WORDS | _LABEL_WORDS) & {w for cell in rows[i][1] for w in _words(cell)}]
+    worded = [i for i in above if (_IMAGE_WORDS | _LABEL_WORDS) & {w for cell in rows[i][1] for w in words(cell)}]
     wide = [i for i in above if len(rows[i][1]) >= min(len(cells) for _, cells in below[:5])]
     header = max(worded or wide, default=None)
     if header is None:
@@ -174,13 +178,13 @@ def split_column(
         return none
     real = [bool(images.named(cell)) for cell in table.values(table.image)]  # Not a row of totals or of units.
     for index in range(len(table.titles)) if name is None else [table.column(name)]:
-        words, values = _words(table.titles[index]), table.values(index)
-        if name is None and (index in taken or _LABEL_WORDS & set(words)):
+        said, values = words(table.titles[index]), table.values(index)
+        if name is None and (index in taken or _LABEL_WORDS & set(said)):
             continue
         meaning: dict[str, str | None] = {value: split_named(value) for value in set(compress(values, real)) - {""}}
         # A column such as is_valid or is_training_image says yes or no.
-        bare = words == ["train"] and not _has_other_flags(table, index)  # Or it is one of many objects.
-        asks = words[:1] == ["is"] or bare or name is not None
+        bare = said == ["train"] and not _has_other_flags(table, index)  # Or it is one of many objects.
+        asks = said[:1] == ["is"] or bare or name is not None
         flag = split_named(table.titles[index]) if asks and not any(meaning.values()) else None
         if flag:
             sides = {True: flag, False: "test" if flag == "train" else "train"}
@@ -190,13 +194,13 @@ def split_column(
         strange = sorted(value for value, split in meaning.items() if split is None)
         plain = {split for value, split in meaning.items() if split and value.isalpha()}
         flags = flag and len(meaning) < 6
-        titled = name is not None or "split" in words or flags or (len(plain) > 1 and len(meaning) < 6)
+        titled = name is not None or "split" in said or flags or (len(plain) > 1 and len(meaning) < 6)
         if strange and titled:
             raise VisionError(
                 f"{table.title(index)} of {table.path} holds '{strange[0]}', which is not a split. Use "
                 f"{'yes and no' if flag else 'train, val and test'}, or ignore the column with -D split=none."
             )
-        if not strange and (titled or all(len(_words(value)) == 1 for value in meaning)) and meaning:
+        if not strange and (titled or all(len(words(value)) == 1 for value in meaning)) and meaning:
             return index, [meaning.get(value) or "" for value in values]
     return none
 
@@ -209,28 +213,28 @@ def _has_other_flags(table: Table, index: int) -> bool:
 def says_labels(title: str, *, plainly: bool = False) -> bool:
     """'class_name' and 'true label' are about labels, but 'label_source' is about something else."""
     if plainly:
-        return _words(title) in (["label"], ["labels"], ["class"])
-    return bool(_LABEL_WORDS & set([word for word in _words(title) if word not in ("id", "name", "idx")][-1:]))
+        return words(title) in (["label"], ["labels"], ["class"])
+    return bool(_LABEL_WORDS & set([word for word in words(title) if word not in ("id", "name", "idx")][-1:]))
 
 
 def label_column(table: Table, taken: Sequence[int | None]) -> int:
     free = [
         i
         for i in range(len(table.titles))
-        if i not in taken and (any(table.values(i)) or _LABEL_WORDS & set(_words(table.titles[i])))
+        if i not in taken and (any(table.values(i)) or _LABEL_WORDS & set(words(table.titles[i])))
     ]
     titled = [i for i in free if says_labels(table.titles[i])]
     exact = [i for i in titled if says_labels(table.titles[i], plainly=True)]
     # 'level_id' may well be the labels, though 'id' and 'patient_id' are not.
-    words = {i: set(_words(table.titles[i])) for i in free}
-    guesses = [i for i in free if not _GROUP_WORDS & (words[i] - {"id"} or words[i])]
+    said = {i: set(words(table.titles[i])) for i in free}
+    guesses = [i for i in free if not _GROUP_WORDS & (said[i] - {"id"} or said[i])]
     repeating = [i for i in guesses if len(set(table.values(i))) < len(table.rows)]
     choices = exact or titled or [i for i in repeating if len(set(table.values(i))) > 1] or guesses
     # Columns such as class_id and class_name say the same, and the name reads better.
-    pairs = len(set(zip(*map(table.values, choices), strict=True)))
-    if len(choices) > 1 and all(len(set(table.values(i))) == pairs for i in choices):
-        named = [i for i in choices if not all(value.isdecimal() for value in table.values(i))]
-        choices = named if len(named) == 1 and titled else choices
+    if choices and titled and _say_the_same(table, choices):
+        same = [i for i in titled if _say_the_same(table, [choices[0], i])]
+        named = [i for i in same if not all(value.isdecimal() for value in table.values(i))]
+        choices = named if len(named) == 1 else choices
     if len(choices) != 1:
         others = table.listing(free) if free else "it has no other column"
         raise VisionError(
@@ -240,12 +244,17 @@ def label_column(table: Table, taken: Sequence[int | None]) -> int:
     return choices[0]
 
 
+def _say_the_same(table: Table, indices: list[int]) -> bool:
+    rows = len(set(zip(*map(table.values, indices), strict=True)))
+    return all(len(set(table.values(i))) == rows for i in indices)
+
+
 def group_like(table: Table, taken: Sequence[int | None]) -> list[int]:
     """Unused columns of repeating ids."""
     found = []
     for index in (i for i in range(len(table.titles)) if i not in taken):
         values = list(filter(None, table.values(index)))
-        kinds, titled = len(set(values)), _GROUP_WORDS & set(_words(table.titles[index]))
+        kinds, titled = len(set(values)), _GROUP_WORDS & set(words(table.titles[index]))
         id_like = kinds >= 5 and all(re.fullmatch(r"[^\W\d]+[-_ ]?\d[\w-]*", value) for value in set(values))
         if 1 < kinds < len(values) and (titled or id_like):
             found.append(index)

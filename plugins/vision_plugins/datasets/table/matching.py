@@ -43,21 +43,18 @@ class Images:
         self._strip_folders = False
         self._strip_folders = sum(bool(self.named(cell)) for cell in cells) <= len(cells) / 2
 
-    def split_named_for(self, table: Path) -> str:
-        """The split in a table's name, as in val.csv, or in that of its folder. Empty if there is none."""
-        inside = self.folder in table.parent.parents
-        return split_named(table.stem) or (split_named(table.parent.name) if inside else None) or ""
+    def split_around(self, table: Path) -> str:
+        """The split whose folder, among the images, holds a table. Empty if there is none."""
+        return (self.folder in table.parent.parents and split_named(table.parent.name)) or ""
 
-    def numbers_anew(self, cells: Sequence[str], split: str) -> bool:
-        """Whether the ids in a split's folder are used again outside it, as in train/1.jpg and test/1.jpg."""
-        shared = (found for cell in cells if len(found := self.named(cell)) > 1)
-        return any(len({_is_in(name, split) for name in found}) > 1 for found in shared)
+    def split_named_for(self, table: Path) -> str:
+        return split_named(table.stem) or self.split_around(table)
 
     def path(self, name: str) -> str:
         return self.paths.get(name) or os.path.join(self.folder, name)
 
-    def named(self, cell: str, hints: Sequence[str] = ()) -> list[str]:
-        """The images that a cell could mean. `hints`, such as the row's split, may choose among folders."""
+    def named(self, cell: str) -> list[str]:
+        """The images that a cell could mean."""
         if cell in self.paths or not cell:
             return [cell] if cell else []
         text = posixpath.normpath(cell.replace("\\", "/"))
@@ -71,16 +68,14 @@ class Images:
             found = [name for name in self._by_ending.get(_key(text), []) if name.count("/") == text.count("/")]
         if len(found) > 1:  # Letter case counts only where it tells files apart.
             found = [name for name in found if text in unicodedata.normalize("NFC", name)] or found
-        for hint in filter(None, hints) if len(found) > 1 else ():
-            found = [name for name in found if _is_in(name, hint)] or found
         return found
 
 
-def within(names: list[str], cell: str, splits: Sequence[str]) -> list[str]:
-    """Those in the folders of these splits, unless the cell itself says where to look."""
-    if split_of(cell.replace("\\", "/").split("/")[:-1]):
-        return names
-    return [name for name in names if any(_is_in(name, split) for split in splits if split)]
+def narrowed(names: list[str], hints: Sequence[str]) -> list[str]:
+    """Choose among folders by hints, such as the row's split."""
+    for hint in filter(None, hints) if len(names) > 1 else ():
+        names = [name for name in names if _is_in(name, hint)] or names
+    return names
 
 
 def _is_in(name: str, hint: str) -> bool:
