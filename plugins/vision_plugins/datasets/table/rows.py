@@ -37,15 +37,14 @@ def _split_of(path: str) -> str | None:
     return split_of(path.replace("\\", "/").split("/")[:-1])
 
 
-def _confinement(part: Part, files: Images) -> Callable[[str, str], bool]:
+def _confinement(part: Part, named: list[list[str]], files: Images) -> Callable[[str, str], bool]:
     """Whether a row of some split may name an image. If its file is missing, it must not take another split's."""
     table, own = part.table, files.split_named_for(part.table.path)
     if home := files.split_around(table.path):
         return lambda _, name: _split_of(name) in (home, None)
     rivals = set[tuple[str, str | None]]()  # A row's split, and a split whose folder uses the same ids.
-    for cell, side in zip(table.values(table.image), part.splits, strict=True):
-        names = files.named(cell) if own or side else []
-        if len(names) > 1 and (found := set(map(_split_of, names))) & {own, side}:
+    for names, side in zip(named, part.splits, strict=True):
+        if (own or side) and len(names) > 1 and (found := set(map(_split_of, names))) & {own, side}:
             rivals |= {(side, split) for split in found - {own, side, None}}
     return lambda side, name: not rivals or (side, _split_of(name)) not in rivals
 
@@ -58,14 +57,15 @@ def match(parts: list[Part], files: Images) -> tuple[Listed, list[Skipped]]:
         table, label, group, splits = part
         ids, own = table.values(table.image), files.split_named_for(table.path)
         files.allow_prefixes(ids)
-        may_name = _confinement(part, files)
-        cells = zip(table.rows, ids, table.values(label), table.values(group), splits, strict=True)
-        for (line, _), cell, text, member_of, side in cells:
+        named = list(map(files.named, ids))
+        may_name = _confinement(part, named, files)
+        cells = zip(table.rows, ids, named, table.values(label), table.values(group), splits, strict=True)
+        for (line, _), cell, fitting, text, member_of, side in cells:
             if "\n" in cell + text or "\r" in cell + text:
                 raise VisionError(
                     f"{table.path}, line {line}: a cell runs over several lines. Look for a quote that is never closed."
                 )
-            allowed = [name for name in files.named(cell) if may_name(side, name) or _split_of(cell)]
+            allowed = [name for name in fitting if may_name(side, name) or _split_of(cell)]
             names = narrowed(allowed, (side, text, table.path.stem, own))
             mentioned.update(names)
             if len(names) == 1:
