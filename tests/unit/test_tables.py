@@ -392,6 +392,21 @@ def test_a_side_table_in_a_split_folder_does_not_replace_the_labels(tmp_path, im
     assert listing(tmp_path) == found
 
 
+@pytest.mark.parametrize("title", ["tag", "target", "label", "price tag", "cap"])
+@pytest.mark.parametrize(("yes", "no"), [("1", "0"), ("1.0", "0.0"), ("TRUE", "FALSE"), ("1", "")])
+def test_one_class_of_a_one_hot_table_is_not_taken_for_the_labels(folder, title, yes, no):
+    rows = "000,Y,N,N\n001,N,Y,N\n002,N,N,Y\n003,Y,N,N\n004,N,N,N\n".replace("Y", yes).replace("N", no)
+    table(folder, f"filename, box, {title}, tape\n{rows}")
+    with pytest.raises(VisionError, match="a column for each class"):
+        listing(folder)
+    assert labels(folder, label=title)["images/001.png"] == yes
+
+
+def test_yes_or_no_labels_hold_beside_other_flags(folder):
+    table(folder, "file,target,blurred,indoor\n000,1,1,0\n001,0,0,1\n002,1,0,0\n")
+    assert list(labels(folder).values()) == ["1", "0", "1"]
+
+
 def test_class_names_beat_the_numbers_that_stand_for_them(folder):
     path = table(folder, "Filename,Label,ClassName\n000,0,river\n001,1,forest\n002,0,river\n")
     assert list(labels(path).values()) == ["river", "forest", "river"]

@@ -235,6 +235,12 @@ def label_column(table: Table, taken: Sequence[int | None]) -> int:
         same = [i for i in titled if _say_the_same(table, [choices[0], i])]
         named = [i for i in same if not all(value.isdecimal() for value in table.values(i))]
         choices = named if len(named) == 1 else choices
+    if set(choices) & set(marks := _one_hot(table, free)):  # One of the classes may be called 'tag' or 'target'.
+        raise VisionError(
+            f"{table.path} seems to have a column for each class: {', '.join(map(table.title, marks))}. Put the "
+            "class names in one column. If one column does hold the labels, name it with -D label=COLUMN. "
+            "If the folders are the labels, use --dataset folder."
+        )
     if len(choices) != 1:
         others = table.listing(free) if free else "it has no other column"
         raise VisionError(
@@ -242,6 +248,14 @@ def label_column(table: Table, taken: Sequence[int | None]) -> int:
             "If the folders are the labels, use --dataset folder."
         )
     return choices[0]
+
+
+def _one_hot(table: Table, indices: list[int]) -> list[int]:
+    """The columns of flags, if there are three or more and no row says yes in two."""
+    flags = [i for i in indices if {value.casefold() for value in set(table.values(i))} - {""} <= _FLAGS.keys()]
+    rows = set(zip(*map(table.values, flags), strict=True))
+    exclusive = all(sum(_FLAGS.get(value.casefold(), False) for value in row) < 2 for row in rows)
+    return flags if len(flags) > 2 and exclusive else []
 
 
 def _say_the_same(table: Table, indices: list[int]) -> bool:
