@@ -1,3 +1,5 @@
+"""Reading one table's rows and columns."""
+
 import csv
 import io
 
@@ -6,26 +8,16 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from support.engine import catalog_of, dataset_of, listing
+from support.engine import catalog_of, listing
 from support.images import put
+from support.tables import NAMES, labels, table
 from vision_cli import VisionError
 from vision_plugins.datasets.table import reading
-
-NAMES = [f"images/{n:03}.png" for n in range(6)]
 
 
 @pytest.fixture
 def folder(tmp_path):
     return put(tmp_path, *NAMES)
-
-
-def table(folder, text, name="labels.csv"):
-    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return folder / name
-
-
-def labels(path, **options):
-    return {name: label for name, (label, _) in listing(path, dataset_options=options).items()}
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
@@ -105,12 +97,6 @@ def test_a_missing_file_is_never_taken_from_another_folder(tmp_path):
     assert set(labels(table(tmp_path, "file,label\na/1.png,x\na/2.png,y\na/3.png,x\n"))) == {"a/1.png", "a/2.png"}
 
 
-def test_a_competition_layout_matches_ids_in_the_folder_that_the_table_is_named_for(tmp_path):
-    put(tmp_path, *(f"{split}/{n}.png" for split in ("train", "test") for n in range(4)))
-    path = table(tmp_path, ",id,label\n0,3,1\n1,2,0\n2,1,1\n3,0,0\n", "train.csv")
-    assert labels(path) == {"train/3.png": "1", "train/2.png": "0", "train/1.png": "1", "train/0.png": "0"}
-
-
 def test_ambiguous_columns_are_listed_with_the_option(folder):
     path = table(folder, "file,colour,shape\n000,red,round\n001,red,flat\n002,blue,flat\n")
     with pytest.raises(VisionError, match=r"'colour' \(such as 'red'\), 'shape' .* -D label=COLUMN"):
@@ -120,23 +106,6 @@ def test_ambiguous_columns_are_listed_with_the_option(folder):
         == labels(path, label="3")
         == dict(zip(NAMES, ["round", "flat", "flat"], strict=False))
     )
-
-
-def test_a_split_column_is_respected_and_a_strange_value_refused(folder):
-    path = table(folder, "file,label,Set\n000,train,Train\n001,bus,train\n002,bus,VALID\n003,train,test\n")
-    assert list(listing(path).values()) == [("train", "train"), ("bus", "train"), ("bus", "val"), ("train", "test")]
-    with pytest.raises(VisionError, match="'spare', which is not a split"):
-        listing(table(folder, "file,label,split\n000,a,train\n001,b,spare\n"))
-
-
-def test_a_group_stays_on_one_side_and_an_unused_one_is_pointed_out(tmp_path):
-    put(tmp_path, *(f"{n}.png" for n in range(60)))
-    path = table(tmp_path, "file,label,patient\n" + "".join(f"{n}.png,{'ab'[n % 2]},P{n // 5}\n" for n in range(60)))
-    assert any('-D "group=patient"' in note for note in catalog_of(path).notes)
-    dataset = dataset_of(path, dataset_options={"group": "patient"})
-    sides = {(int(name[:-4]) // 5, side) for name, side in zip(dataset.catalog.ids, dataset.splits, strict=True)}
-    assert len(sides) == 12
-    assert {side for _, side in sides} == {0, 1, 2}
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
@@ -161,88 +130,6 @@ def test_a_broken_table_names_the_cause(folder, text, message):
         labels(table(folder, text))
 
 
-@pytest.mark.parametrize(
-    "text", ["class,count\na,2\nb,1\n", "path,label,confidence,error\na/1.png,b,0.9,\nb/1.png,a,0.9,\n"]
-)
-def test_a_table_that_is_not_the_labels_leaves_the_folders_in_charge(tmp_path, text):
-    table(put(tmp_path, "a/1.png", "b/1.png"), text)
-    assert labels(tmp_path) == {"a/1.png": "a", "b/1.png": "b"}
-
-
-@pytest.mark.parametrize("title", ["camera", "tags", "José"])
-def test_a_table_of_something_else_does_not_quietly_replace_the_folders(tmp_path, title):
-    text = f"file,{title}\n1.png,x\n2.png,y\n3.png,x\n"
-    table(put(tmp_path, "a/1.png", "a/2.png", "b/3.png"), text.encode("cp1252"))
-    with pytest.raises(VisionError, match="--dataset folder"):
-        labels(tmp_path)
-    assert list(labels(tmp_path, file="labels.csv", encoding="cp1252").values()) == ["x", "y", "x"]
-
-
-@pytest.mark.parametrize(
-    ("where", "beside"),
-    [
-        ("top/labels.csv", "README.md"),
-        ("top/labels.csv", "top/classes.csv"),
-        ("top/annotations/labels.csv", "top/annotations/classes.csv"),
-    ],
-)
-def test_storage_folders_never_become_the_classes_while_a_table_is_near(tmp_path, where, beside):
-    put(tmp_path, "top/part_1/p.png", "top/part_1/q.png", "top/part_2/r.png", "top/part_2/s.png")
-    (tmp_path / where).parent.mkdir(exist_ok=True)
-    table(tmp_path, "image_id,dx\np,x\nq,y\nr,x\ns,y\n", where)
-    table(tmp_path, "x,first\ny,second\n", beside)
-    assert list(labels(tmp_path).values()) == ["x", "y", "x", "y"]
-
-
-def test_images_beside_the_folder_that_holds_the_table_are_named(tmp_path):
-    table(put(tmp_path, "cover.png", "top/p.png", "top/q.png"), "id,label\np,x\nq,y\n", "top/labels.csv")
-    assert catalog_of(tmp_path).skipped == [("cover.png", "outside the table's folder")]
-
-
-def test_a_table_of_one_split_leaves_whole_class_folders_in_charge(tmp_path):
-    trained = [f"train/{label}/{n}.png" for label in "ab" for n in range(3)]
-    put(tmp_path / "one", *trained, "test/a/8.png", "test/b/9.png")
-    table(tmp_path / "one", "file,label\n" + "".join(f"{name},{ord(name[6])}\n" for name in trained), "train.csv")
-    assert listing(tmp_path / "one")["test/b/9.png"] == ("b", "test")
-    table(put(tmp_path / "two", *trained, "test/8.png", "test/9.png"), "file,label\n8.png,a\n9.png,b\n", "test.csv")
-    assert list(labels(tmp_path / "two")) == trained
-
-
-@pytest.mark.parametrize(
-    ("folders", "tables"),
-    [
-        (["covid/images", "normal/images"], {"covid.metadata.csv": "file,url\np,x\nq,y\nr,x\n"}),
-        (["covid", "normal"], {"annotations/boxes.csv": "file,class\np,head\nq,body\nr,head\ns,body\n"}),
-        (["covid", "normal"], {"first.csv": "file,label\np,0\nq,0\ns,1\n", "second.csv": "file,label\nr,0\n"}),
-    ],
-)
-def test_tables_about_part_or_side_of_the_classes_leave_the_folders_in_charge(tmp_path, folders, tables):
-    put(tmp_path, *(f"{folders[0]}/{name}.png" for name in "pqr"), f"{folders[1]}/s.png")
-    (tmp_path / "annotations").mkdir()
-    for name, text in tables.items():
-        table(tmp_path, text, name)
-    assert list(labels(tmp_path).values()) == ["covid", "covid", "covid", "normal"]
-
-
-def test_a_split_inside_a_train_val_folder_holds_and_a_flag_for_trains_is_no_split(tmp_path):
-    put(tmp_path, "train_val/train/1.png", "train_val/train/2.png", "train_val/val/3.png")
-    found = listing(table(tmp_path, "file,label,car,train\n1,a,0,0\n2,b,1,0\n3,a,0,1\n"))
-    assert [split for _, split in found.values()] == ["train", "train", "val"]
-
-
-@pytest.mark.parametrize("title", ["label", "species"])
-def test_a_table_beats_folders_that_are_only_shards(tmp_path, title):
-    put(tmp_path, "train/0/p.png", "train/0/q.png", "train/1/r.png", "train/1/s.png", "test/0/t.png")
-    table(tmp_path, f"id,{title}\np,x\nq,y\nr,x\ns,y\n", "train.csv")
-    assert list(labels(tmp_path).values()) == ["x", "y", "x", "y"]
-
-
-def test_split_folders_hold_beside_a_stray_folder(tmp_path):
-    put(tmp_path, "train/1.png", "train/2.png", "test/3.png", "extra/4.png")
-    found = listing(table(tmp_path, "file,label\n1,a\n2,b\n3,a\n4,b\n"))
-    assert [split for _, split in found.values()] == [None, "test", "train", "train"]
-
-
 def test_a_table_past_a_limit_is_refused(folder, monkeypatch):
     path = table(folder, "file,label\n000,a\n001,b\n")
     monkeypatch.setattr(reading, "MAX_ROWS", 2)
@@ -258,138 +145,6 @@ def test_a_table_past_a_limit_is_refused(folder, monkeypatch):
 def test_a_title_that_only_sounds_like_labels_is_not_trusted(folder, header):
     with pytest.raises(VisionError, match="Cannot tell which column"):
         labels(table(folder, f"{header}\n000,1,a\n001,1,b\n002,2,b\n"))
-
-
-def test_a_split_given_by_folders_or_by_a_flag_is_respected_and_a_doubtful_one_refused(tmp_path):
-    put(tmp_path, "images/train/1.png", "images/train/2.png", "images/test/3.png")
-    found = listing(table(tmp_path, "file,label\n1,a\n2,b\n3,a\n"))
-    assert [split for _, split in found.values()] == ["test", "train", "train"]
-    for title, no, yes in (
-        ("is_test", 0, 1),
-        ("is_test", 0.0, 1.0),
-        ("isTest", "N", "Y"),
-        ("train", True, False),
-        ("set", "train", "holdout"),
-    ):
-        found = listing(table(tmp_path, f"file,label,{title}\n1,a,{yes}\n2,b,{no}\n3,a,{no}\n"))
-        assert [split for _, split in found.values()] == ["train", "test", "train"]
-    with pytest.raises(VisionError, match="'spare', which is not a split"):
-        listing(table(tmp_path, "file,label,set\n1,a,train\n2,b,test\n3,a,spare\n"))
-
-
-def test_a_row_of_totals_does_not_undo_a_split_and_a_doubtful_flag_is_refused(folder):
-    text = "file,label,is_test\n000,a\0,0\n001,b,0\n002,a,1\n003,b,1\n"
-    found = listing(table(folder, text + "Total,,2\n"))
-    assert list(found.values()) == [("a", "train"), ("b", "train"), ("a", "test"), ("b", "test")]
-    with pytest.raises(VisionError, match="'n/a', which is not a split"):
-        listing(table(folder, text + "004,a,n/a\n"))
-
-
-def test_among_several_tables_one_must_be_named(folder):
-    put(folder, "test/9.png")
-    for name in ("train.csv", "extra.csv"):
-        table(folder, "file,label\n000,a\n001,b\nother/images/002.png,a\n", name)
-    with pytest.raises(VisionError, match=r"extra.csv and train.csv. Name the one"):
-        listing(folder)
-    assert list(listing(folder, dataset="table", dataset_options={"file": "train.csv"})) == NAMES[:2]
-
-
-def test_a_table_that_cannot_be_read_does_not_lose_quietly_to_another(folder):
-    table(folder, "file,label\n000,café\n001,thé\n".encode("cp1252"), "train.csv")
-    table(folder, "file,camera\n002,a\n003,b\n", "cameras.csv")
-    with pytest.raises(VisionError, match="Name the one with the labels"):
-        listing(folder)
-
-
-@pytest.mark.parametrize(
-    ("images", "tables"),
-    [
-        ("images/{id}.png", "{split}.csv"),
-        ("{label}/{id}.png", "{split}_labels.tsv"),
-        ("{split}/{n}.png", "annotations/{split}.csv"),
-        ("{split}/{n}.png", "{split}/metadata.csv"),
-        ("top/{split}/part_{n}/{n}.png", "top/{split}/labels.csv"),
-    ],
-)
-def test_a_table_for_each_split_gives_the_split(tmp_path, images, tables):
-    expected = {}
-    for offset, split in enumerate(("train", "val", "test")):
-        text = "file_name,label\n"
-        for n in range(3):
-            label = ("cat", "dog")[(n + offset) % 2]
-            put(tmp_path, name := images.format(split=split, label=label, n=n, id=3 * offset + n))
-            expected[name.removeprefix("top/")] = (label, split)
-            text += f"{name.rpartition('/')[2]},{label}\n"
-        (tmp_path / tables.format(split=split)).parent.mkdir(exist_ok=True)
-        table(tmp_path, text, tables.format(split=split))
-    assert listing(tmp_path) == expected
-    assert catalog_of(tmp_path).skipped == []
-    pooled = listing(tmp_path, dataset_options={"split": "none"})
-    assert pooled == {name: (label, None) for name, (label, _) in expected.items()}
-
-
-def test_held_out_tables_use_the_label_column_of_train_and_stay_held_out(folder):
-    table(folder, "file,label,is_valid\n000,a,0\n001,b,0\n002,a,1\n", "train.csv")
-    table(folder, "is_valid,LABEL,file\n0,b,003\n0,a,004\n", "test.csv")
-    assert list(listing(folder).values()) == list(zip("ababa", ["train", "train", "val", "test", "test"], strict=True))
-
-
-@pytest.mark.parametrize("test", ["file,camera\n002,a\n003,b\n", "file,label,camera\n002,,a\n003,,b\n", "file\n002\n"])
-def test_a_test_table_without_labels_gives_no_labels_and_no_split(folder, test):
-    table(folder, "file,label,camera\n000,x,a\n001,y,b\n", "train.csv")
-    table(folder, test, "test.csv")
-    assert listing(folder) == {NAMES[0]: ("x", None), NAMES[1]: ("y", None)}
-
-
-def test_a_test_table_of_stand_ins_is_left_out_and_a_val_table_without_labels_refused(tmp_path):
-    put(tmp_path, *(f"p{n}.png" for n in range(10)))
-    table(tmp_path, "p0,a\np1,b\n", "train.csv")
-    table(tmp_path, "p2,a\np3,b\n", "val.csv")
-    table(tmp_path, "".join(f"p{n},a\n" for n in range(4, 10)), "test.csv")
-    assert [split for _, split in listing(tmp_path).values()] == ["train", "train", "val", "val"]
-    assert any("test.csv is not used" in note for note in catalog_of(tmp_path).notes)
-    table(tmp_path, "p2,3,4\np3,5,6\n", "val.csv")
-    with pytest.raises(VisionError, match=r"val.csv lacks labels .* -D file=train.csv"):
-        listing(tmp_path)
-    assert list(labels(tmp_path, file="train.csv")) == ["p0.png", "p1.png"]
-
-
-def test_a_test_table_whose_images_are_absent_does_not_take_train_s(folder):
-    table(folder, "file,label\n000,a\n001,b\n002,a\n", "train.csv")
-    table(folder, "file,label\n000,a\n001,a\n", "test.csv")
-    with pytest.raises(VisionError, match=r"test.csv names the same images .* folder named test"):
-        listing(folder)
-
-
-def test_predictions_beside_a_train_table_are_no_test_table(folder):
-    table(folder, "file,label\n000,a\n001,b\n", "train.csv")
-    table(folder, "file,label\n002,a\n003,b\n", "test_preds.csv")
-    with pytest.raises(VisionError, match="Name the one with the labels"):
-        listing(folder)
-
-
-def test_a_train_table_that_covers_val_leaves_it_held_out(tmp_path):
-    put(tmp_path, "train/p.png", "train/q.png", "val/r.png", "images/s.png")
-    table(tmp_path, "file,label\np,a\nq,b\nr,a\ns,b\n", "train.csv")
-    table(tmp_path, "file,label\ns,b\n", "test.csv")
-    assert [split for _, split in listing(tmp_path).values()] == ["test", "train", "train", "val"]
-    assert catalog_of(tmp_path).skipped == [("images/s.png", "a training row for an image that is held out")]
-
-
-@pytest.mark.parametrize("image", ["{label}/{n}.png", "{label}.{n}.png"])
-@pytest.mark.parametrize(
-    ("name", "titles"), [("train/metadata.csv", "file_name,text"), ("test/results.csv", "file,label")]
-)
-def test_a_side_table_in_a_split_folder_does_not_replace_the_labels(tmp_path, image, name, titles):
-    found = {
-        f"{split}/{image.format(label=label, n=n)}": (label, split)
-        for split in ("train", "test")
-        for label in ("cat", "dog")
-        for n in range(3)
-    }
-    rows = (f"{path.partition('/')[2]},text {index}\n" for index, path in enumerate(found) if path[:2] == name[:2])
-    table(put(tmp_path, *found), f"{titles}\n{''.join(rows)}", name)
-    assert listing(tmp_path) == found
 
 
 @pytest.mark.parametrize("title", ["tag", "target", "label", "price tag", "cap"])
@@ -411,15 +166,6 @@ def test_class_names_beat_the_numbers_that_stand_for_them(folder):
     path = table(folder, "Filename,Label,ClassName\n000,0,river\n001,1,forest\n002,0,river\n")
     assert list(labels(path).values()) == ["river", "forest", "river"]
     assert list(labels(path, label="Label").values()) == ["0", "1", "0"]
-
-
-@pytest.mark.parametrize(("name", "side"), [("train.csv", ""), ("train/labels.csv", ""), ("labels.csv", "train")])
-def test_a_missing_file_is_never_taken_from_another_split(tmp_path, name, side):
-    put(tmp_path, "train/p.png", "extra/q.png", "test/p.png", "test/r.png")
-    table(tmp_path, f"id,label,set\np,a,{side}\nq,b,{side}\nr,a,{side}\n", name)
-    catalog = catalog_of(tmp_path, dataset="table")
-    assert list(catalog.ids) == ["extra/q.png", "train/p.png"]
-    assert ("r", "a row with no such file") in catalog.skipped
 
 
 def test_patients_never_stand_in_for_missing_labels(folder):

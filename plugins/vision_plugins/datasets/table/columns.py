@@ -205,9 +205,13 @@ def split_column(
     return none
 
 
+def _are_flags(values: Iterable[str]) -> bool:
+    return all(value.casefold() in _FLAGS for value in values)
+
+
 def _has_other_flags(table: Table, index: int) -> bool:
     others = (i for i, title in enumerate(table.titles) if i not in (index, table.image) and not says_labels(title))
-    return any({value.casefold() for value in table.values(i)} <= _FLAGS.keys() for i in others)
+    return any(_are_flags(table.values(i)) for i in others)
 
 
 def says_labels(title: str, *, plainly: bool = False) -> bool:
@@ -252,7 +256,7 @@ def label_column(table: Table, taken: Sequence[int | None]) -> int:
 
 def _one_hot(table: Table, indices: list[int]) -> list[int]:
     """The columns of flags, if there are three or more and no row says yes in two."""
-    flags = [i for i in indices if {value.casefold() for value in set(table.values(i))} - {""} <= _FLAGS.keys()]
+    flags = [i for i in indices if _are_flags(filter(None, table.values(i)))]
     rows = set(zip(*map(table.values, flags), strict=True))
     exclusive = all(sum(_FLAGS.get(value.casefold(), False) for value in row) < 2 for row in rows)
     return flags if len(flags) > 2 and exclusive else []
