@@ -1,4 +1,4 @@
-FROM python:3.12-slim
+FROM python:3.14-slim
 
 # Where to get torch. Empty means PyPI's CUDA build; pytorch.org gives the index for smaller CPU builds.
 ARG TORCH_INDEX=""

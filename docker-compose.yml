@@ -45,7 +45,7 @@ x-worker: &worker
 
 services:
   postgres:
-    image: postgres:17
+    image: postgres:18
     restart: unless-stopped
     environment:
       POSTGRES_USER: vision
@@ -54,14 +54,14 @@ services:
     ports:
       - ${VISION_BIND:-127.0.0.1}:5432:5432
     volumes:
-      - postgres:/var/lib/postgresql/data
+      - postgres:/var/lib/postgresql
     healthcheck:
       test: [CMD, pg_isready, -h, 127.0.0.1, -p, "5432", -U, vision]
       interval: 5s
       retries: 12
 
   redis:
-    image: redis:7
+    image: redis:8
     restart: unless-stopped
     command: [redis-server, --port, "6379", --appendonly, "yes", --requirepass, "${REDIS_PASSWORD:?set it in .env}"]
     environment:

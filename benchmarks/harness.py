@@ -62,7 +62,7 @@ class Home:
         with mock.patch.dict(os.environ, self.variables):
             return Client()
 
-    def start(self, *words: object) -> "subprocess.Popen[str]":
+    def start(self, *words: object) -> subprocess.Popen[str]:
         environment = os.environ | self.variables
         return subprocess.Popen([COMMAND, *map(str, words)], env=environment, stderr=subprocess.PIPE, text=True)
 

@@ -119,7 +119,7 @@ def kills(bench: Bench) -> None:
 
 def listing(bench: Bench) -> None:
     """`runs list` among 100,000 runs against `mlflow runs list` among 1,000; claims; dashboard pages."""
-    import httpx
+    import httpx2
 
     if not (store := bench.work / "mlflow.db").exists():
         bench.peer("mlflow_fill", f"sqlite:///{store}", 1000)
@@ -145,7 +145,7 @@ def listing(bench: Bench) -> None:
             "/?dataset=none",
             "/?tag=first&sort=val_loss",
         ]
-        with httpx.Client(base_url=url, trust_env=False) as web:
+        with httpx2.Client(base_url=url, trust_env=False) as web:
             for page in [*pages, "/runs/1", "/runs/1/charts/curves", "/compare?run=1&run=2", "/workers"]:
                 bench.report(
                     "listing",

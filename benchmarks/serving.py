@@ -7,7 +7,7 @@ import sys
 import time
 from contextlib import suppress
 
-import httpx
+import httpx2
 
 from benchmarks import inputs
 from benchmarks.harness import COMMAND, ROOT, Bench, ratio
@@ -16,9 +16,9 @@ from benchmarks.reading import frozen_resnet18
 
 async def _load(port: int, images: list[bytes], count: int) -> float:
     """Seconds for 16 clients to get so many answers. Any error ends the benchmark."""
-    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as web:
+    async with httpx2.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as web:
         for _ in range(300):
-            with suppress(httpx.TransportError):
+            with suppress(httpx2.TransportError):
                 await web.get("/health")
                 break
             await asyncio.sleep(0.1)

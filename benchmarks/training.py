@@ -106,25 +106,34 @@ def gpu(bench: Bench) -> None:
 
 
 def recipes(bench: Bench) -> None:
-    """The defaults and the other examples, once each, with an empty cache."""
+    """The defaults and the examples, once each, with an empty cache."""
     torchvision, small = ["--data", bench.data / "torchvision"], ["--plugin", "resnet_small"]
     cifar, insects = ["--data", bench.data / "cifar10", "--dataset", "folder"], ["--data", bench.data / "hymenoptera"]
-    jobs: dict[str, list[object]] = {
-        "demo": [*small],
-        "trashnet": [*small, "--data", bench.data / "trashnet"],
-        "fashion_mnist, 2 epochs": [*small, "--dataset", "fashion_mnist", *torchvision, "--epochs", 2],
-        "cifar10, 5 epochs": [*small, *cifar, "--epochs", 5],
-        "ants_bees, convnext_tiny": ["--config", EXAMPLES / "ants_bees.toml", *insects, "--plugin", "convnext_tiny"],
-        "ants_bees_tutorial": ["--config", EXAMPLES / "ants_bees_tutorial.toml", *insects],
-        "mnist_lenet": ["--config", EXAMPLES / "mnist_lenet.toml", *torchvision],
-        "mnist_lenet_tutorial": ["--config", EXAMPLES / "mnist_lenet_tutorial.toml", *torchvision],
-        "cifar10_cnn_tutorial": ["--config", EXAMPLES / "cifar10_cnn_tutorial.toml", *cifar],
+    # Each with the accuracy that it should reach, if it has one.
+    jobs: dict[str, tuple[float | None, list[object]]] = {
+        "demo": (0.95, small),
+        "trashnet": (0.84, [*small, "--data", bench.data / "trashnet"]),
+        "fashion_mnist, 2 epochs": (None, [*small, "--dataset", "fashion_mnist", *torchvision, "--epochs", 2]),
+        "cifar10, 5 epochs": (None, [*small, *cifar, "--epochs", 5]),
+        "cifar10_fast": (0.855, [*_example("cifar10_fast"), *cifar]),
+        "cifar10_cnn": (0.57, [*_example("cifar10_cnn"), *cifar]),
+        "ants_bees": (0.93, [*_example("ants_bees"), *insects]),
+        "ants_bees, convnext_tiny": (0.97, [*_example("ants_bees"), *insects, "--plugin", "convnext_tiny"]),
+        "ants_bees_tutorial": (None, [*_example("ants_bees_tutorial"), *insects]),
+        "mnist_lenet": (0.992, [*_example("mnist_lenet"), *torchvision]),
+        "mnist_lenet_tutorial": (None, [*_example("mnist_lenet_tutorial"), *torchvision]),
+        "cifar10_cnn_tutorial": (None, [*_example("cifar10_cnn_tutorial"), *cifar]),
     }
-    for name, words in jobs.items():
+    for name, (least, words) in jobs.items():
         with bench.home() as home:
             timing = home.train(*words)
-        metrics = timing.json["metrics"]
-        bench.report("recipes", name, [timing.seconds], [metrics["test_accuracy"] or metrics["val_accuracy"]])
+        accuracy = timing.json["metrics"]["test_accuracy"] or timing.json["metrics"]["val_accuracy"]
+        verdict = {"target": f"{least:.1%}: {'met' if accuracy >= least else 'MISSED'}"} if least else {}
+        bench.report("recipes", name, [timing.seconds], [accuracy], **verdict)
+
+
+def _example(name: str) -> list[object]:
+    return ["--config", EXAMPLES / f"{name}.toml"]
 
 
 def sweep(bench: Bench) -> None:

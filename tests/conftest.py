@@ -1,4 +1,8 @@
 import os
+
+# Tests run side by side, so each takes one thread. torch and NumPy read this as they load.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 import sys
 from pathlib import Path
 

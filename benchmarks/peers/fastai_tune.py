@@ -1,10 +1,12 @@
 """fastai's fine_tune on split folders, scored on test if there is one: ROOT EPOCHS SIZE RATE SEED."""
 
+import multiprocessing
 import sys
 from pathlib import Path
 
 from fastai.vision.all import ImageDataLoaders, Resize, accuracy, get_image_files, set_seed, vision_learner
 
+multiprocessing.set_start_method("fork")  # The quickest way to start a DataLoader's processes.
 root, epochs, size, rate, seed = Path(sys.argv[1]), *sys.argv[2:]
 set_seed(int(seed))
 loaders = ImageDataLoaders.from_folder(root, valid="val", item_tfms=Resize(int(size)), bs=32)

@@ -1,5 +1,6 @@
 """resnet_small's net in Lightning, with AdamW and one cycle: DATASET ROOT EPOCHS RATE PRECISION SEED."""
 
+import multiprocessing
 import os
 import sys
 
@@ -11,6 +12,7 @@ from torchvision import datasets, transforms
 
 from vision_plugins.models.resnet_small import resnet_small
 
+multiprocessing.set_start_method("fork")  # The quickest way to start a DataLoader's processes.
 name, root, epochs, rate, precision, seed = sys.argv[1:]
 layout = torch.channels_last if "bf16" in precision else torch.contiguous_format
 size, channels = (32, 3) if name == "CIFAR10" else (28, 1)
@@ -47,7 +49,7 @@ def loader(train: bool, part: int | None, steps: list[object]) -> DataLoader:
     if part is not None:
         data = random_split(data, [len(data) - 5000, 5000], torch.Generator().manual_seed(0))[part]
     # On a CPU, loader processes would only take cores from the net.
-    workers = min(8, os.cpu_count() or 1) if torch.cuda.is_available() else 0
+    workers = min(8, os.process_cpu_count() or 1) if torch.cuda.is_available() else 0
     return DataLoader(
         data, 128, part == 0, num_workers=workers, persistent_workers=bool(workers), pin_memory=bool(workers)
     )

@@ -1,5 +1,6 @@
 """The CIFAR-10 tutorial's settings in plain PyTorch: ROOT SEED."""
 
+import multiprocessing
 import sys
 
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
+multiprocessing.set_start_method("fork")  # The quickest way to start a DataLoader's processes.
 datasets.cifar.check_integrity = lambda *_: True  # The benchmark's batch files are rebuilt from the images.
 torch.manual_seed(int(sys.argv[2]))
 scaled = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.5] * 3)])

@@ -1,5 +1,7 @@
 """What the command line, the web pages and Python users all call."""
 
+from __future__ import annotations  # Or `inspect.signature` would fail on the types that are imported late.
+
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -110,7 +112,7 @@ class Client:
         from vision_cli.jobs.submit import Submission
 
         spec = Submission(self.store, self.settings).train(_divide(config, options)[0])
-        init = references.stored_model(self.store, spec.init)[0] if spec.init else None
+        init = references.stored_model(self.store, spec.init).path if spec.init else None
         resolved, dataset = preview(spec, init, Cache(self.settings), progress)
         return resolved.given(), dataset.in_words()
 
@@ -175,7 +177,7 @@ class Client:
         """What the best checkpoint said about each held-out image."""
         return self.store.predictions(self.run(run).id, on, wrong)
 
-    def leaderboard(self, run: Reference) -> "Leaderboard":
+    def leaderboard(self, run: Reference) -> Leaderboard:
         """A sweep's trials, best first, or a cross-validation's folds."""
         from vision_cli.reports.leaderboard import leaderboard
 
@@ -192,7 +194,7 @@ class Client:
             raise VisionError(f"Run {found.id} has not trained a model, so it holds no source.")
         return self.store.source(found.provenance[f"{kind}_source"])
 
-    def compare(self, runs: Sequence[Reference], mean_over: str | None = None) -> "Comparison":
+    def compare(self, runs: Sequence[Reference], mean_over: str | None = None) -> Comparison:
         from vision_cli.reports.compare import compare
 
         return compare([self.run(run) for run in runs], mean_over)
@@ -221,28 +223,31 @@ class Client:
     def model_of_run(self, run: Reference) -> Reference:
         """The model that a run made or, for an evaluation, the one that it scored."""
         found = self.run(run)
-        return references.stored_model(self.store, found.config["model"])[0] if found.kind == "eval" else found.id
+        return references.stored_model(self.store, found.config["model"]).path if found.kind == "eval" else found.id
 
     def export(self, model: Reference, output: str | Path, format: str | None = None) -> float:
         """Write a model as safetensors or ONNX. Returns the largest gap from `predict` in its check."""
-        path = self.model_file(model)
+        found = self.find_model(model)
         from vision_cli.inference.export import export
 
-        return export(path, Path(output), format)
+        return export(found.path, Path(output), format, found.versions)
 
-    def model_file(self, model: Reference) -> Path:
+    def find_model(self, model: Reference) -> references.LocalModel:
         if path := references.as_file(model):
-            return path
+            return references.LocalModel(path, None)
         found = references.model_of(self.store, model)
         if found.run.status != Status.SUCCEEDED:
             log.warning("Run %d did not finish. This is its best checkpoint so far.", found.run.id)
-        return self.store.artifacts.local(found.path)
+        return references.LocalModel(self.store.artifacts.local(found.path), found.run)
 
-    def predictor(self, model: Reference, device: str = "auto") -> "Predictor":
-        path = self.model_file(model)
+    def model_file(self, model: Reference) -> Path:
+        return self.find_model(model).path
+
+    def predictor(self, model: Reference, device: str = "auto") -> Predictor:
+        found = self.find_model(model)
         from vision_cli.inference.predictor import Predictor
 
-        return Predictor(path, device)
+        return Predictor(found.path, device, versions=found.versions)
 
     # Changing
 
@@ -279,7 +284,7 @@ class Client:
 
     # Data
 
-    def check_data(self, data: str | Path, *, progress: Progress = silent, **options: Any) -> "Audit":
+    def check_data(self, data: str | Path, *, progress: Progress = silent, **options: Any) -> Audit:
         """Audit a dataset without training. Options are those of training that concern the data."""
         from vision_cli.data.audit import audit
         from vision_cli.data.cache import Cache
@@ -287,7 +292,7 @@ class Client:
         spec = validate(TrainSpec, options | {"data": absolute_data(str(data))})
         return audit(spec, Cache(self.settings), progress)
 
-    def push_data(self, data: str | Path, *, progress: Progress = silent) -> "Pushed":
+    def push_data(self, data: str | Path, *, progress: Progress = silent) -> Pushed:
         """Upload a dataset among the artifacts, once by content. The result's `url` is for `data`."""
         from vision_cli.jobs.push import push
 
@@ -326,7 +331,7 @@ class Client:
 
         return upgrade_database(self.settings)
 
-    def doctor(self) -> list["Finding"]:
+    def doctor(self) -> list[Finding]:
         from vision_cli.jobs.health import diagnose
 
         return list(diagnose(self.settings))

@@ -1,9 +1,7 @@
 """Settings, read from VISION_* environment variables."""
 
-import math
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from platformdirs import user_data_path
@@ -78,16 +76,3 @@ def load_settings(home: str | Path | None = None) -> Settings:
             "password percent-encoded. After a ?, only ssl_ options are taken."
         )
     return settings
-
-
-def usable_cores() -> int:
-    """The cores that this process may really use, counting a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        # No limit is written as "max" by cgroups 2 and as -1 by cgroups 1.
-        with suppress(OSError, ValueError):
-            words = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split()
-            quota, period = map(int, words)
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores

@@ -6,12 +6,13 @@ import tomllib
 from collections.abc import Collection, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
 from vision_cli.errors import VisionError, did_you_mean
+from vision_cli.paths import exists
 
 SplitName = Literal["train", "val", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
@@ -228,10 +229,7 @@ def shares_of(split: str) -> tuple[float, float, float]:
     raise ValueError("expected train/val/test percentages that add up to 100, such as 70/15/15 or 80/20")
 
 
-Model = TypeVar("Model", bound=BaseModel)
-
-
-def validate(model: type[Model], values: Mapping[str, Any], what: str = "option") -> Model:
+def validate[Model: BaseModel](model: type[Model], values: Mapping[str, Any], what: str = "option") -> Model:
     """Validate, and turn the first complaint into one sentence."""
     try:
         return model.model_validate(values)
@@ -277,7 +275,7 @@ def absolute_data(data: str, elsewhere: bool = False) -> str:
             raise VisionError("--data would be stored with its password. Use the AWS_* variables instead.")
         return data
     path = os.path.abspath(os.path.expanduser(data))
-    if not os.path.exists(path):
+    if not exists(path):
         hint = f" If only the workers have it, use --data file://{path}" if elsewhere else ""
         raise VisionError(f"{data} does not exist. Expected a folder of images, an archive or a label table.{hint}")
     return path
@@ -297,6 +295,6 @@ def read_config(path: Path) -> dict[str, Any]:
         value = values.get(key)
         if isinstance(value, str) and value and "://" not in value:
             beside = path.parent / os.path.expanduser(value)
-            if key == "data" or beside.is_file():
+            if key == "data" or (exists(beside) and beside.is_file()):
                 values[key] = str(beside)
     return values

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -229,3 +230,12 @@ def test_a_model_with_no_heat_map_says_so_and_still_has_a_report(vision, tmp_pat
     assert vision.client.predictions(run["id"], "test", wrong=True)
     assert b"data:image/jpeg" in vision.client.report(run["id"])
     assert "has no heat map" in vision.refuses("predict", run["id"], data, "--explain", tmp_path / "heat")
+
+
+def test_the_installed_command_prints_all_of_its_result_and_nothing_else(fresh, tmp_path):
+    data = colour_folder(tmp_path / "d", 3)
+    record = fit(data, plugin="timm", model={"arch": "test_resnet", "pretrained": False}, epochs=1)
+    words = ("predict", record.save(tmp_path / "m.safetensors"), data, "--json")
+    process = fresh.start(*words, stdout=subprocess.PIPE, env={"PYTHONUNBUFFERED": ""})
+    assert len(json.loads(process.communicate()[0])) == 9
+    assert (process.returncode, process.log.read_text()) == (0, "")

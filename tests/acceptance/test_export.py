@@ -1,12 +1,13 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
-import onnxruntime
 import pytest
 
 from support.engine import fit
-from support.shell import install
+from support.shell import install, need_onnx
 from vision_cli import Predictor
+from vision_cli.inference import export
 
 MOODY = """
 import torch
@@ -23,6 +24,7 @@ def moody(num_classes: int):
 
 @pytest.mark.parametrize("channels", [3, 1])
 def test_onnx_takes_uint8_rgb_batches_of_any_length_and_gives_calibrated_probabilities(fresh, tmp_path, channels):
+    onnxruntime = need_onnx()
     record = fit(
         plugin="resnet_small", dataset="shapes", dataset_options={"count": 900, "size": 16}, epochs=2, channels=channels
     )
@@ -41,6 +43,7 @@ def test_onnx_takes_uint8_rgb_batches_of_any_length_and_gives_calibrated_probabi
 
 
 def test_an_export_that_differs_from_predict_is_not_written(fresh, extra_site, colours, tmp_path):
+    need_onnx()
     install(extra_site, "moody", MOODY, "[vision_cli.models]\nmoody = moody:moody")
     model = fit(colours, plugin="moody").save(tmp_path / "m.safetensors")
     (output := tmp_path / "m.onnx").write_text("the last good export")
@@ -54,3 +57,10 @@ def test_a_safetensors_export_predicts_by_itself(vision, trained, colours, tmp_p
     assert "ends in the same" in vision.refuses(
         "export", trained["id"], "--format", "onnx", "-o", tmp_path / "m.safetensors"
     )
+
+
+@pytest.mark.parametrize(("python", "cure"), [((3, 14), "pip install '.[onnx]'"), ((3, 15), "from a Python 3.14")])
+def test_without_onnx_runtime_the_cure_suits_the_python(vision, trained, tmp_path, monkeypatch, python, cure):
+    monkeypatch.setattr(export, "find_spec", lambda name: name != "onnxruntime")
+    monkeypatch.setattr(export, "sys", SimpleNamespace(version_info=python))
+    assert cure in vision.refuses("export", trained["id"], "-o", tmp_path / "m.onnx")

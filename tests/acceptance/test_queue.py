@@ -220,6 +220,14 @@ def test_an_idle_local_worker_is_replaced_when_credentials_change(fresh, colours
     assert b"new-secret" not in (fresh.home / "vision.db").read_bytes()
 
 
+def test_a_run_gets_its_submitter_s_profile_whatever_its_worker_began_with(fresh, extra_site, colours):
+    source = "import os\nfrom sample_plugins import tiny\nprint('profile', os.environ['HF_PROFILE'])"
+    install(extra_site, "nosy", source, "[vision_cli.models]\nnosy = nosy:tiny")
+    fresh.worker(HF_PROFILE="old")
+    fresh.variables["HF_PROFILE"] = "new"
+    assert "profile new" in fresh("runs", "logs", fresh.train("--data", colours, plugin="nosy")["id"])
+
+
 def test_a_worker_low_on_disk_claims_nothing_and_says_so(fresh, colours):
     fresh.worker(VISION_MIN_FREE_GB="1e9")
     run = fresh.json("submit", "train", "--plugin", "tiny", "--data", colours, "--detach")

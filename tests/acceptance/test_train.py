@@ -26,6 +26,7 @@ def test_a_first_command_trains_the_demo_and_says_what_to_do_next(fresh):
     assert fresh.json("runs", "show", 1)["checkpoint"] in result.out
     assert "Next" in result.out
     assert "claimed after a Celery message" in (fresh.home / "worker.log").read_text()
+    assert "Warning" not in result.err + (fresh.home / "worker.log").read_text()
 
 
 def test_a_run_records_what_it_did(vision, trained):

@@ -4,7 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from html import unescape
 
-import httpx
+import httpx2
 import pytest
 
 from support.images import colour_folder, encoded, noisy
@@ -15,7 +15,7 @@ HOSTILE = "<img src=x onerror=alert(1)>"
 
 
 def connect(url):
-    return httpx.Client(base_url=url, trust_env=False, timeout=60)
+    return httpx2.Client(base_url=url, trust_env=False, timeout=60)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import httpx
+import httpx2
 import pytest
 
 from support.images import colour_folder
@@ -153,7 +153,7 @@ def test_the_compose_file_s_own_commands_make_a_working_cluster(shells, postgres
     assert homes["migrate"].train("--data", colours)["status"] == "succeeded"
     assert (
         "succeeded"
-        in httpx.get(f"http://127.0.0.1:{ui_port}/?token=third-secret", follow_redirects=True, trust_env=False).text
+        in httpx2.get(f"http://127.0.0.1:{ui_port}/?token=third-secret", follow_redirects=True, trust_env=False).text
     )
     assert (tmp_path / "appendonlydir").exists()
 

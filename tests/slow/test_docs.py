@@ -11,14 +11,14 @@ import sysconfig
 import venv
 from pathlib import Path
 
-import httpx
+import httpx2
 import pytest
 from PIL import Image, ImageCms
 
 from support.images import colour_folder, photo, put
-from support.shell import ROOT, Shell, until
+from support.shell import ROOT, Shell, need_onnx, until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("docs")]  # They share one user, whose runs add up.
 
 
 def blocks(page, language):
@@ -63,6 +63,8 @@ def test_a_page_s_commands_and_snippets_run(user, page):
     scripts = [(text, ("bash", "-euc")) for text in blocks(f"docs/{page}.md", "sh")]
     scripts += [(text, ("python", "-c")) for text in blocks(f"docs/{page}.md", "python")]
     assert scripts
+    if page == "deployment":
+        need_onnx()
     for text, program in scripts:
         user(text, program)
 
@@ -123,11 +125,12 @@ def test_a_new_dataset_plugin_installs_passes_its_test_and_trains(user):
 def test_the_wheel_holds_the_dashboard(user):
     url = user.shell.server("ui", program=user.bin / "vision-cli", env={"PYTHONPATH": ""})
     assert [
-        httpx.get(url + path, trust_env=False).status_code for path in ("/", "/runs/1", "/static/dashboard.js")
+        httpx2.get(url + path, trust_env=False).status_code for path in ("/", "/runs/1", "/static/dashboard.js")
     ] == [200] * 3
 
 
 def test_the_onnx_snippet_gives_predict_s_answers_without_torch(user, tmp_path):
+    need_onnx()
     folder = tmp_path / "more-photos/any"
     folder.mkdir(parents=True)
     exif, srgb = Image.Exif(), ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()

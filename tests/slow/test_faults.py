@@ -22,7 +22,6 @@ QUICK = {
     "VISION_LEASE_SECONDS": str(LEASE),
     "VISION_SWEEP_SECONDS": "0.5",
     "VISION_CHECKPOINT_SECONDS": "0",
-    "OMP_NUM_THREADS": "1",
 }
 
 
@@ -36,9 +35,7 @@ def outcome(shell, run_id):
 
 @pytest.fixture(scope="module")
 def unbroken(vision, colours):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        return outcome(vision, vision.train("--data", colours, "--epochs", 8)["id"])
+    return outcome(vision, vision.train("--data", colours, "--epochs", 8)["id"])
 
 
 class Scene:

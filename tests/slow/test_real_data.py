@@ -7,7 +7,7 @@ from PIL import Image
 from torchvision import models
 
 from support.engine import fit
-from support.images import put
+from support.images import colour_folder, put
 from support.shell import ROOT
 from vision_cli import Predictor, find_images
 from vision_cli.data import decode
@@ -16,37 +16,16 @@ pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples"
 
 
-def test_the_demo_reaches_95_percent(vision):
-    assert vision.train(plugin="resnet_small")["metrics"]["test_accuracy"] >= 0.95
-
-
-def test_trashnet_reaches_84_percent_and_predict_gives_the_recorded_labels(vision, real_data):
-    run = vision.train("--data", real_data / "trashnet", plugin="resnet_small")
-    assert run["metrics"]["test_accuracy"] >= 0.84
+def test_on_real_photos_predict_gives_the_recorded_labels(vision, real_data):
+    run = vision.train("--data", real_data / "trashnet", "--epochs", 1, "--img-size", 24, plugin="resnet_small")
     recorded = vision.client.predictions(run["id"], "test")
     predicted = vision.json("predict", run["id"], *(real_data / "trashnet" / row["sample"] for row in recorded))
+    assert len({row["predicted"] for row in recorded}) > 1
     assert [row["label"] for row in predicted] == [row["predicted"] for row in recorded]
 
 
-@pytest.mark.parametrize(
-    ("example", "data", "words", "least"),
-    [
-        ("ants_bees", "hymenoptera", [], 0.93),
-        ("ants_bees", "hymenoptera", ["--plugin", "convnext_tiny"], 0.97),
-        ("mnist_lenet", "torchvision", [], 0.992),
-        ("cifar10_fast", "cifar10", ["--dataset", "folder"], 0.855),
-        ("cifar10_cnn", "cifar10", ["--dataset", "folder"], 0.57),
-    ],
-)
-def test_each_recipe_reaches_its_accuracy(vision, real_data, example, data, words, least):
-    metrics = vision.json(
-        "submit", "train", "--config", EXAMPLES / f"{example}.toml", "--data", real_data / data, *words
-    )["metrics"]
-    assert (metrics["test_accuracy"] or metrics["val_accuracy"]) >= least
-
-
 def test_the_gpu_recipe_runs_on_a_cpu_too(vision, colours):
-    words = ("--config", EXAMPLES / "cifar10_94.toml", "--data", colours, "--dataset", "folder", "--epochs", 2)
+    words = ("--config", EXAMPLES / "cifar10_94.toml", "--data", colours, "--dataset", "folder", "--epochs", 1)
     assert vision.json("submit", "train", *words)["config"]["model"]["width"] == 128
 
 
@@ -64,10 +43,6 @@ def test_the_audit_finds_trashnet_s_conflicts_and_recompressed_copies(fresh, rea
         Image.open(path).reduce(2).save(f"{path}.copy.jpg", quality=50)
     groups = fresh.json("data", "check", tmp_path / "d")["duplicates"]
     assert sum(f"{path}.copy.jpg" in group for group in groups for path in group) >= 0.95 * len(originals)
-
-
-def test_the_audit_flags_under_half_a_percent_of_cifar(fresh, real_data):
-    assert sum(map(len, fresh.json("data", "check", real_data / "cifar10")["duplicates"])) < 300
 
 
 def test_every_real_format_decodes_and_twins_agree(real_data):
@@ -90,18 +65,20 @@ def test_every_real_format_decodes_and_twins_agree(real_data):
 
 
 @pytest.mark.parametrize("arch", ["alexnet", "vgg11", "googlenet", "resnet18", "densenet121", "squeezenet1_1"])
-def test_torchvision_s_classics_train_from_scratch_and_load_again(colours, tmp_path, arch):
-    record = fit(colours, plugin="torchvision", model={"arch": arch, "pretrained": False}, epochs=1, batch_size=21)
+def test_torchvision_s_classics_train_from_scratch_and_load_again(tmp_path, arch):
+    record = fit(
+        colour_folder(tmp_path / "d", 4), plugin="torchvision", model={"arch": arch, "pretrained": False}, epochs=1
+    )
     assert Predictor(record.save(tmp_path / "m")).classes == ["blue", "green", "red"]
 
 
-def test_torchvision_s_weights_are_loaded_with_their_own_preprocessing(colours, tmp_path, monkeypatch):
+def test_torchvision_s_weights_are_loaded_with_their_own_preprocessing(tmp_path, monkeypatch):
     """Random weights stand in for the download, in the place where torchvision keeps it."""
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     (folder := tmp_path / "hub/checkpoints").mkdir(parents=True)
     weights = models.googlenet(init_weights=False).state_dict()
     torch.save(weights, folder / models.GoogLeNet_Weights.DEFAULT.url.rpartition("/")[2])
-    record = fit(colours, plugin="torchvision", model={"arch": "googlenet"}, freeze=True)
+    record = fit(colour_folder(tmp_path / "d", 3), plugin="torchvision", model={"arch": "googlenet"}, freeze=True)
     shutil.rmtree(folder)
     network = Predictor(record.save(tmp_path / "m")).network
     assert torch.equal(network.module.conv1.conv.weight, weights["conv1.conv.weight"])

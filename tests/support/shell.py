@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +27,14 @@ def need(found, what):
     if not found:
         (pytest.fail if os.environ.get("VISION_TEST_STRICT") else pytest.skip)(f"needs {what}")
     return found
+
+
+def need_onnx():
+    if not find_spec("onnxruntime"):
+        if sys.version_info >= (3, 15):
+            pytest.skip("needs ONNX Runtime, which has no build for Python 3.15 yet")
+        need(None, "the onnx extra")
+    return import_module("onnxruntime")
 
 
 def until(condition, seconds=90):
@@ -136,7 +146,13 @@ class Shell:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.pid != os.getpid() and process.environ().get("VISION_HOME") == str(self.home):
+                # A library may start multiprocessing's tracker for the tests' own process while a home is set.
+                tracker = process.ppid() == os.getpid() and "resource_tracker" in "".join(process.cmdline())
+                if (
+                    process.pid != os.getpid()
+                    and not tracker
+                    and process.environ().get("VISION_HOME") == str(self.home)
+                ):
                     found.append(process)
         return found
 

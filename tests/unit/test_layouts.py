@@ -205,7 +205,7 @@ def test_classes_can_be_excluded_and_merged(tmp_path):
         catalog_of(tmp_path, exclude_class=["dgo"])
 
 
-@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "zstdtar"])
 def test_an_archive_reads_as_its_folder_does(tmp_path, kind):
     folder = put(colour_folder(tmp_path / "in/photos", 4), "猫/1.png")
     archive = shutil.make_archive(tmp_path / "photos", kind, tmp_path / "in")

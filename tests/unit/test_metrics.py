@@ -29,7 +29,7 @@ def test_metrics_agree_with_scikit_learn(count, images, seed):
         expected["top5_accuracy"] = sk.top_k_accuracy_score(targets, logits, k=5, labels=every)
     assert ours.metrics == pytest.approx(expected)
     assert ours.confusion == sk.confusion_matrix(targets, predicted, labels=every).tolist()
-    theirs = sk.precision_recall_fscore_support(targets, predicted, labels=every, zero_division=0)
+    theirs = sk.precision_recall_fscore_support(targets, predicted, labels=every, average=None, zero_division=0)
     for name, values in zip(("precision", "recall", "f1", "support"), theirs, strict=True):
         assert [row[name] for row in ours.per_class] == pytest.approx(values)
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,8 +12,9 @@ from support.images import colour_folder, encoded, noisy
 from support.shell import alive, until
 from vision_cli.data import decode, parallel
 from vision_cli.data.inputs import Inputs
+from vision_cli.data.readers import ReaderLost
 
-needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
 @pytest.fixture
@@ -22,17 +24,31 @@ def eager(monkeypatch):
     monkeypatch.setattr(parallel, "usable_cores", lambda: 2)
 
 
-def with_pid(item):
-    return item, os.getpid()
+def own_pids(count, last="/proc/self"):
+    """Each path leads to the process that follows it."""
+    return parallel.spread_images(os.readlink, ["/proc/self"] * count + [last])
 
 
-@needs_fork
-def test_many_paths_go_to_processes_in_order_and_other_images_stay_here(eager):
-    paths = [str(number) for number in range(3000)]
-    items, pids = zip(*parallel.spread_images(with_pid, paths), strict=True)
-    assert list(items) == paths
-    assert os.getpid() not in pids
-    assert {pid for _, pid in parallel.spread_images(with_pid, [*paths, b"bytes"])} == {os.getpid()}
+def test_many_paths_go_to_processes_in_order(eager):
+    paths = [f"folder/{number}" for number in range(3000)]
+    assert list(parallel.spread_images(os.path.basename, paths)) == [str(number) for number in range(3000)]
+
+
+@needs_proc
+def test_readers_are_not_forks_and_other_images_stay_here(eager, monkeypatch):
+    monkeypatch.delattr(os, "fork")
+    assert str(os.getpid()) not in set(own_pids(300))
+    assert set(own_pids(300, b"/proc/self")) == {str(os.getpid()), b"%d" % os.getpid()}
+
+
+@needs_proc
+def test_a_reader_s_error_is_raised_here_and_its_death_is_told_apart(eager):
+    with pytest.raises(FileNotFoundError):
+        list(own_pids(301, "/nowhere"))
+    pids = own_pids(50_000)
+    os.kill(int(next(pids)), signal.SIGKILL)
+    with pytest.raises(ReaderLost):
+        list(pids)
 
 
 def test_processes_give_the_same_pixels_and_name_the_same_damage(eager, tmp_path):
@@ -44,18 +60,18 @@ def test_processes_give_the_same_pixels_and_name_the_same_damage(eager, tmp_path
     assert [item.path for item in plan.dataset.catalog.skipped] == ["red/cut.png"]
 
 
-@needs_fork
-def test_the_processes_end_when_their_parent_is_killed():
+@needs_proc
+def test_readers_do_not_run_the_user_s_script_again_and_end_when_it_is_killed(tmp_path):
     script = """
 import os, time
 from vision_cli.data import parallel
 parallel.usable_cores = lambda: 2
-def pid(_): return os.getpid()
-for found in parallel.spread_images(pid, ["path"] * 5000):
+for found in parallel.spread_images(os.readlink, ["/proc/self"] * 5000):
     print(found, flush=True)
     time.sleep(600)
 """
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
+    (tmp_path / "unguarded.py").write_text(script)
+    with subprocess.Popen([sys.executable, tmp_path / "unguarded.py"], stdout=subprocess.PIPE) as parent:
         child = int(parent.stdout.readline())
         parent.kill()
     assert child != parent.pid

@@ -1,10 +1,12 @@
 import gzip
+import inspect
 import json
 import socket
 import struct
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -14,10 +16,13 @@ from safetensors.torch import load, save
 from sklearn.linear_model import RidgeClassifier
 from torchvision import datasets
 
+import vision_cli
 from support.engine import fit, plan_of
+from support.images import colour_folder
 from support.shell import install
 from vision_cli import DataSummary, Predictor, VisionError, check_plugin, dataset_plugin, samples_from_torch
 from vision_cli.authoring.summary import example_config, example_network
+from vision_cli.inference.model_file import read_info
 from vision_cli.registry import discovery
 
 MODEL = """
@@ -236,3 +241,53 @@ def test_cifar_is_read_through_torchvision(tmp_path, monkeypatch, name, kind, co
     plan = plan_of(tmp_path, plugin="resnet_small")
     assert (plan.config.dataset, len(plan.dataset.classes), plan.config.hflip) == (name, count, True)
     assert plan.info.preprocessing.mean == pytest.approx([0.88, 0.1, 0.1], abs=0.01)
+
+
+TYPED = """
+{future}
+from typing import TYPE_CHECKING
+from vision_cli import model_plugin
+import sample_plugins
+if TYPE_CHECKING:
+    from decimal import Decimal
+    from torch import nn
+@model_plugin(img_size=8, epochs=1)
+def mine(num_classes: Decimal, width: {option} = 4) -> nn.Module:
+    return sample_plugins.tiny(num_classes, 3, width)
+"""
+
+
+@pytest.mark.parametrize("future", ["", "from __future__ import annotations"])
+def test_only_the_annotations_of_options_need_to_resolve(extra_site, colours, future):
+    install(extra_site, "typed", TYPED.format(future=future, option="int"), ENTRY.format("typed"))
+    assert fit(colours, plugin="mine", model={"width": "6"}).weights()["head.weight"].shape == (3, 6)
+    (extra_site / "typed.py").write_text(TYPED.format(future=future, option="list[Decimal] | None"))
+    del sys.modules["typed"]
+    with pytest.raises(VisionError, match=r"option 'width' of the plugin 'mine' cannot be resolved.*Decimal"):
+        plan_of(colours, plugin="mine")
+
+
+def test_the_public_api_can_be_inspected():
+    members = [getattr(vision_cli, name) for name in vision_cli.__all__ if name != "VisionError"]
+    members += [method for kind in members for _, method in inspect.getmembers(kind, inspect.isfunction)]
+    assert all(map(inspect.signature, members))
+
+
+def test_a_model_that_its_library_has_changed_names_the_library_and_both_versions(tmp_path):
+    options = {"plugin": "timm", "model": {"arch": "test_resnet", "pretrained": False}, "epochs": 1}
+    record = fit(colour_folder(tmp_path / "d", 3), **options)
+    info, path = read_info(record.save(tmp_path / "m")).model_dump(), tmp_path / "other"
+    assert info["versions"] == {"timm": version("timm")}
+
+    def complaint(stated, of_run=None):
+        changed = info | {"versions": stated, "probe": [value + 1 for value in info["probe"]]}
+        path.write_bytes(save(load(record.files["best"]), {"vision_cli": json.dumps(changed)}))
+        with pytest.raises(VisionError) as error:
+            Predictor(path, versions=of_run)
+        return str(error.value)
+
+    for said in (complaint({"timm": "1.0.22"}), complaint({}, {"timm": "1.0.22"})):
+        assert f"written with timm 1.0.22, and with timm {version('timm')}" in said
+        assert "pip install timm==1.0.22" in said
+    assert "does not say which timm wrote it" in complaint({})
+    assert "The plugin 'timm' has changed" in complaint(info["versions"])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from vision_cli.data.outages import StorageDown
+from vision_cli.data.readers import ReaderLost
 from vision_cli.engine.events import Stopped
 from vision_cli.inference.devices import UNUSABLE_GPU, choose_device, keep_freed_memory
 from vision_cli.jobs.leases import LeaseLost
@@ -56,6 +57,9 @@ def run_job(order: dict[str, Any]) -> int:
             recorder.prune(str(why))
         except Stopped:
             return INTERRUPTED
+        except ReaderLost as error:
+            recorder.note(str(error))
+            return INTERRUPTED if stop.is_set() else 1
         except StorageDown as error:
             recorder.note(str(error))
             return CUT_OFF

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import distributed
 
 from vision_cli.data.cache import Cache
-from vision_cli.data.parallel import end_with_parent
 from vision_cli.data.progress import silent
 from vision_cli.data.scratch import scratch_for
 from vision_cli.engine.events import Listener
@@ -82,7 +82,7 @@ class Ranks:
             pipe.close()
         for number in (signal.SIGTERM, signal.SIGINT):  # Rank 0 checkpoints, and then ends the rest.
             signal.signal(number, signal.SIG_IGN)
-        end_with_parent()  # A foreground job has no process group of its own to be ended with.
+        _end_with_parent()  # A foreground job has no process group of its own to be ended with.
         try:
             config, init, family, resume, kind, threads = orders.recv()
         except EOFError:
@@ -128,3 +128,11 @@ class Ranks:
             process.kill()
         if self._folder:
             self._folder.cleanup()
+
+
+def _end_with_parent() -> None:
+    def watch(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()

@@ -117,9 +117,13 @@ class Supervisor:
             elif out_of_memory:
                 leases.end(connection, lease.run_id, Status.FAILED, memory_advice(row.config))
             else:
-                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+                how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
                 leases.give_back(connection, lease, f"the job {how}", self._settings, strike=True)
         return str(connection.scalar(select(runs.c.status).where(ours)))
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in signal.Signals else f"signal {number}"
 
 
 def _memory_kills() -> int:

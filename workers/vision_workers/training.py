@@ -25,7 +25,7 @@ def run_training(attempt: Attempt) -> None:
     refit = request.folds is not None and request.fold is None
     if refit and folds.still_waiting(attempt):
         return None
-    init = patiently(lambda: stored_model(attempt.store, str(request.init))[0]) if request.init else None
+    init = patiently(lambda: stored_model(attempt.store, str(request.init)).path) if request.init else None
     plan = make_plan(request, init, Cache(attempt.settings), recorder.progress)
     recorder.config = plan.config.given()
     if run.config is None:

@@ -21,6 +21,7 @@ from vision_cli.jobs.local import slot_lock
 from vision_cli.jobs.locks import lock_path, try_lock
 from vision_cli.jobs.slots import Slot
 from vision_cli.jobs.workers import life_lock
+from vision_cli.paths import exists
 from vision_cli.registry import discovery
 from vision_cli.settings import Settings
 from vision_cli.store.artifacts import Artifacts
@@ -176,7 +177,7 @@ class Worker:
 
     def _done(self) -> bool:
         """Whether to exit. If so the slot is left locked, so that no message can start another run."""
-        if not self.settings.home.exists():
+        if self._home_is_deleted():
             self._stopping.set()
         leaving = self._stopping.is_set() or self._draining
         idle = self._slot_lock is not None and time.monotonic() - self._idle_since > self.settings.idle_seconds
@@ -187,6 +188,12 @@ class Worker:
         self._idle_since = time.monotonic()
         self._busy.release()
         return False
+
+    def _home_is_deleted(self) -> bool:
+        try:
+            return not exists(self.settings.home)
+        except VisionError:  # An I/O error may pass.
+            return False
 
     def _stay(self) -> bool:
         """Let go of the slot before the last look at the queue; `submit` does the same in reverse."""
@@ -204,7 +211,7 @@ class Worker:
     def _leave(self) -> None:
         self._launcher.close()
         self._release_slot()
-        if self.settings.home.exists():
+        if not self._home_is_deleted():
             with suppress(DatabaseDown), self.database.write() as connection:
                 connection.execute(delete(workers).where(workers.c.name == self.name))
             lock_path(self.settings, life_lock(self.name)).unlink(missing_ok=True)

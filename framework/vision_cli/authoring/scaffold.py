@@ -17,6 +17,7 @@ build-backend = "hatchling.build"
 [project]
 name = "vision-plugin-$dashed"
 version = "0.1.0"
+requires-python = ">=3.14"
 
 [project.entry-points."vision_cli.${kind}s"]
 $name = "${function}_plugin:$function"

@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import logging
+import os
 import sys
 from typing import Annotated, Any
 
@@ -62,7 +63,6 @@ def _with_plain_help(command: Any) -> Any:
 def main() -> None:
     # Imports and long listings make millions of objects and little garbage. Looking for it took a third of the time.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Class names must survive a bare locale.
     try:
@@ -76,3 +76,22 @@ def main() -> None:
     except OSError as error:  # A path of the user's that cannot be read or written.
         tell(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}")
         sys.exit(1)
+
+
+def console() -> None:
+    """The installed command: `main`, without the second that Python takes to dismantle torch as it exits."""
+    codes: list[int] = []
+
+    @atexit.register  # First, so that it runs after the exit handlers of everything that is imported later.
+    def leave() -> None:
+        if codes:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(codes[0])
+
+    try:
+        main()
+    except SystemExit as ending:
+        if isinstance(ending.code, int):
+            codes.append(ending.code)
+        raise

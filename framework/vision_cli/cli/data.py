@@ -53,7 +53,7 @@ def _listed(title: str, lines: Sequence[str]) -> None:
             say(f"  and {len(lines) - _MOST_LISTED:,} more, which --json lists")
 
 
-def _print(audit: "Audit") -> None:
+def _print(audit: Audit) -> None:
     counts = audit.counts
     images = sum(counts[split] for split in SPLITS)
     say(f"Dataset {audit.catalog.plugin.name}: {plural(images, 'image')} in {plural(len(audit.by_class), 'class')}.")

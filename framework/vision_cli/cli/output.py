@@ -34,7 +34,7 @@ _COLOURS = {
 _PLAIN_PROGRESS_SECONDS = 10
 
 
-def client() -> "Client":
+def client() -> Client:
     from vision_cli.client import Client  # Here, so that --help stays quick.
 
     return Client()
@@ -123,7 +123,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 @contextmanager
-def progress_line(*, plain: bool = False) -> Iterator["Progress"]:
+def progress_line(*, plain: bool = False) -> Iterator[Progress]:
     """A bar on a terminal, and an occasional plain line anywhere else."""
     if plain or not sys.stderr.isatty():
         last = time.monotonic()

@@ -4,7 +4,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,13 +27,14 @@ from vision_cli.reports.formats import percent
 
 if TYPE_CHECKING:
     from vision_cli.inference.predictor import Prediction, Predictor
+    from vision_cli.jobs.references import LocalModel
 
 app = typer.Typer()
 Device = Annotated[str, typer.Option(help="One of: auto, cpu, cuda, mps.")]
 _TABLE_ROWS = 1000
 
 
-def load_predictor(model_file: Path, device: str) -> "Predictor":
+def load_predictor(model: LocalModel, device: str) -> Predictor:
     # Idle OpenMP threads would spin on the cores that are decoding the next images. Read as torch loads.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # As in training.
@@ -41,7 +42,7 @@ def load_predictor(model_file: Path, device: str) -> "Predictor":
     from vision_cli.inference.predictor import Predictor
 
     keep_freed_memory()
-    return Predictor(model_file, device)
+    return Predictor(model.path, device, versions=model.versions)
 
 
 @app.command()
@@ -66,10 +67,10 @@ def predict(
     from vision_cli.data.inputs import Inputs
     from vision_cli.inference.model_file import read_info
 
-    model_file = client().model_file(model)
-    inputs = Inputs(paths, read_info(model_file).preprocessing.rule, [folder for folder in outputs if folder.exists()])
+    found = client().find_model(model)
+    inputs = Inputs(paths, read_info(found.path).preprocessing.rule, [folder for folder in outputs if folder.exists()])
     with inputs.decoding_ahead():  # Importing torch keeps only one core busy.
-        predictor = load_predictor(model_file, device)
+        predictor = load_predictor(found, device)
     from vision_cli.inference.filing import Explainer, Sorter
 
     sorter, explainer = sort_into and Sorter(sort_into, predictor.classes), explain and Explainer(explain)
@@ -77,7 +78,7 @@ def predict(
 
     with progress_line(plain=sys.stdout.isatty() and (as_json or as_csv)) as progress:
 
-        def results() -> Iterator[tuple["Prediction", dict[str, str]]]:
+        def results() -> Iterator[tuple[Prediction, dict[str, str]]]:
             for prediction in predictor.stream(inputs, top_k, min_confidence, progress=progress):
                 files = {
                     "copy": sorter and sorter.copy(prediction),
@@ -98,7 +99,7 @@ def predict(
             ]
             print_csv(["path", "label", "confidence", *others, "error"], (_csv_row(p, len(others)) for p, _ in stream))
         else:
-            while rows := [_table_row(prediction) for prediction, _ in islice(stream, _TABLE_ROWS)]:
+            for rows in batched((_table_row(prediction) for prediction, _ in stream), _TABLE_ROWS, strict=False):
                 print_table(["Image", "Label", "Confidence", "Also"], rows)
     for kind, noun, folder in (("copy", "sorted file", sort_into), ("heat_map", "heat map", explain)):
         if folder:
@@ -108,7 +109,7 @@ def predict(
     raise typer.Exit(counts["bad"] == counts["done"])
 
 
-def _csv_row(prediction: "Prediction", others: int) -> list[Any]:
+def _csv_row(prediction: Prediction, others: int) -> list[Any]:
     ranked: list[Any] = [value for label, confidence in prediction.top for value in (label, round(confidence, 6))]
     confidence = prediction.confidence and round(prediction.confidence, 6)
     return [
@@ -120,7 +121,7 @@ def _csv_row(prediction: "Prediction", others: int) -> list[Any]:
     ]
 
 
-def _table_row(prediction: "Prediction") -> list[Any]:
+def _table_row(prediction: Prediction) -> list[Any]:
     others = prediction.top if prediction.unsure else prediction.top[1:]
     also = (
         f"error: {prediction.error}"

@@ -88,10 +88,10 @@ def list_runs(
             tell(f"These are the first {_PAGE}. --limit 0 lists all.")
 
 
-def _table(runs: list["Run"], sort: str | None) -> None:
+def _table(runs: list[Run], sort: str | None) -> None:
     metrics = list(dict.fromkeys(["val_accuracy", "test_accuracy", *([sort] if sort and sort != "id" else [])]))
 
-    def row(run: "Run") -> list[Any]:
+    def row(run: Run) -> list[Any]:
         epochs = f"{run.epoch}/{run.config['epochs']}" if run.epoch and "epochs" in run.config else None
         note = [
             run.name,
@@ -118,7 +118,7 @@ def _table(runs: list["Run"], sort: str | None) -> None:
     print_table(["Run", "Kind", "Status", "Plugin", "Data", "Epoch", *titles, "Took", "Age", "Notes"], map(row, runs))
 
 
-def _csv(runs: list["Run"]) -> None:
+def _csv(runs: list[Run]) -> None:
     from vision_cli.reports.compare import settings_of
 
     plain = [

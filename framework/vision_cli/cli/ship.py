@@ -51,7 +51,7 @@ def serve(
     from vision_cli.web.guard import Listener
 
     listener = Listener(host, port, token, allow_host or [])
-    predictor = load_predictor(client().model_file(model), device)
+    predictor = load_predictor(client().find_model(model), device)
     from vision_cli.web.serve import make_app
 
     tell(f"Serving at {listener.url} with docs at /docs. Try: curl -F file=@photo.jpg {listener.url}/predict")

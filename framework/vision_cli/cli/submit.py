@@ -25,7 +25,7 @@ Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file o
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set any config key.")]
 
 
-def queued(vision: "Client", run: "Run", detach: bool, as_json: bool, foreground: bool = False) -> None:
+def queued(vision: Client, run: Run, detach: bool, as_json: bool, foreground: bool = False) -> None:
     if not detach:
         tell(f"Run {run.id} is queued.")
         follow(vision, run.id, as_json, foreground=foreground)

@@ -21,7 +21,7 @@ _BRIEF_WAIT_SECONDS = 3  # A worker needs a moment to start or to claim, which i
 _SPARKS = "▁▂▃▄▅▆▇█"
 
 
-def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = False) -> None:
+def follow(client: Client, run_id: int, as_json: bool, *, foreground: bool = False) -> None:
     """Show the log and the progress until the run ends, then its result. Exits 0 only on success."""
     usual = signal.getsignal(signal.SIGINT)
     if foreground:  # The terminal sends Ctrl-C to the job too, which checkpoints and ends as cancelled.
@@ -60,7 +60,7 @@ def follow(client: "Client", run_id: int, as_json: bool, *, foreground: bool = F
         _ending(run)
 
 
-def describe(client: "Client", run: "Run") -> None:
+def describe(client: Client, run: Run) -> None:
     where = run.provenance and f"{run.provenance['device']} on {run.provenance['host']}"
     counts = run.counts and ", ".join(f"{count:,} {name}" for name, count in run.counts.items() if count)
     facts = {
@@ -90,7 +90,7 @@ def describe(client: "Client", run: "Run") -> None:
     _ending(run)
 
 
-def _children(client: "Client", run: "Run") -> None:
+def _children(client: Client, run: Run) -> None:
     if not run.children:
         return
     board = client.leaderboard(run.id)
@@ -142,7 +142,7 @@ def _sparkline(values: Sequence[float], width: int = 40) -> str:
     return "".join(_SPARKS[round((value - low) / span * (len(_SPARKS) - 1))] for value in shown)
 
 
-def _scores(run: "Run") -> None:
+def _scores(run: Run) -> None:
     for split in run.scored_splits:
         accuracy, low, high, balanced, top5 = (
             run.metrics.get(f"{split}_{name}")
@@ -158,7 +158,7 @@ def _scores(run: "Run") -> None:
         say("  There is no test set. Validation chose the checkpoint, so its score runs a little high.")
 
 
-def _classes(run: "Run", *, always: bool) -> None:
+def _classes(run: Run, *, always: bool) -> None:
     """Accuracy hides a neglected class, so after training the table also appears when one is."""
     for split in run.scored_splits[-1:]:
         rows, matrix = run.results[split]["per_class"], run.results[split]["confusion"]
@@ -189,7 +189,7 @@ def _classes(run: "Run", *, always: bool) -> None:
         say()
 
 
-def _ending(run: "Run") -> None:
+def _ending(run: Run) -> None:
     if run.checkpoint:
         epoch = "" if run.best_epoch is None else f" (epoch {run.best_epoch})" if run.best_epoch else " (solved head)"
         _fields({"Checkpoint": run.checkpoint + epoch})

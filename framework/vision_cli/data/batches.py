@@ -58,11 +58,7 @@ class Feeder:
             yield from map(self._gather, batches)
         else:
             with ThreadPoolExecutor(1) as pool:
-                coming = pool.submit(self._gather, batches[0])
-                for following in [*batches[1:], None]:
-                    ready = coming.result()
-                    if following is not None:
-                        coming = pool.submit(self._gather, following)
+                for ready in pool.map(self._gather, batches, buffersize=1):
                     yield ready.to(self._device, non_blocking=self._device.type == "cuda")
 
     def _gather(self, rows: Indices) -> Tensor:

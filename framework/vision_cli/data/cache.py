@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from vision_cli.settings import Settings
+if TYPE_CHECKING:  # Reader processes import this module, and start sooner without pydantic.
+    from vision_cli.settings import Settings
 
 KINDS = ("pixels", "index", "unpacked")
 _PARTIAL = ".partial"

@@ -80,11 +80,11 @@ class Catalog:
         position = {name: index for index, name in enumerate(classes)}
         return np.array([position.get(name, -1) for name in self.names], np.int64)[self.labels]
 
-    def select(self, rows: NDArray[Any]) -> "Catalog":
+    def select(self, rows: NDArray[Any]) -> Catalog:
         columns = ("ids", "images", "labels", "given", "groups", "facts")
         return replace(self, **{column: getattr(self, column)[rows] for column in columns})
 
-    def without(self, reasons: Mapping[int, str], *, unreadable: bool = False) -> "Catalog":
+    def without(self, reasons: Mapping[int, str], *, unreadable: bool = False) -> Catalog:
         if not reasons:
             return self
         gone = [Skipped(self.ids[row], reason) for row, reason in sorted(reasons.items())]
@@ -92,7 +92,7 @@ class Catalog:
         bad = list(zip(gone, self.given[sorted(reasons)].tolist(), strict=True)) if unreadable else []
         return replace(kept, skipped=self.skipped + gone, unreadable=self.unreadable + bad)
 
-    def given_as(self, split: int) -> "Catalog":
+    def given_as(self, split: int) -> Catalog:
         """One of the data's own splits, without the other splits' unreadable files."""
         others = {item for item, given in self.unreadable if given != split}
         skipped = [item for item in self.skipped if item not in others]

@@ -173,7 +173,7 @@ def decode(source: Source, rule: DecodeRule, max_pixels: int = MAX_PIXELS) -> Pi
 def _reasons(max_pixels: int = MAX_PIXELS) -> Iterator[None]:
     try:
         yield
-    except (Unreadable, MemoryError):
+    except Unreadable, MemoryError:
         raise
     except Image.DecompressionBombError:
         raise Unreadable(f"larger than the limit of {max_pixels // 10**6} megapixels") from None

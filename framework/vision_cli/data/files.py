@@ -1,5 +1,6 @@
 """Finding the images below a folder."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from vision_cli.errors import VisionError
+from vision_cli.paths import exists
 from vision_cli.registry.contracts import Skipped
 from vision_cli.spec import SplitName
 
@@ -55,7 +57,7 @@ def split_named(name: str) -> SplitName | None:
 
 def find_images(root: Path, ignore: Sequence[Path] = ()) -> ImageTree:
     """Walk a folder, following links but never a loop. Files with odd endings are judged by content."""
-    if not root.is_dir():
+    if not (exists(root) and root.is_dir()):
         raise VisionError(
             f"{root} is not a folder. Expected a folder of images, a .zip or .tar archive, or a .csv, .tsv or "
             ".xlsx table."
@@ -108,5 +110,7 @@ def walk(root: Path, ignore: Sequence[Path] = ()) -> Iterator[tuple[tuple[str, .
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # A link to itself.
-        return False
+    except OSError as error:
+        if error.errno == errno.ELOOP:  # A link to itself.
+            return False
+        raise VisionError(f"Cannot follow the link {entry.path}: {error.strerror}.") from None

@@ -30,10 +30,8 @@ class Inputs:
             self.total, self._rest = 0, spread(lambda item: work(*item), _expand(images, ignore))
         else:
             items = list(_expand(images, ignore))
-            # In two parts, so that no process is forked while `decoding_ahead` runs beside an import.
-            parts = filter(None, (items[: self._most_ahead], items[self._most_ahead :]))
             self.total = len(items)
-            self._rest = (named for part in parts for named in spread_images(work, *zip(*part, strict=True)))
+            self._rest = spread_images(work, [image for image, _ in items], [name for _, name in items])
 
     def __iter__(self) -> Iterator[Named]:
         while self._ready:

@@ -68,7 +68,7 @@ class PixelStore:
         images = [self.images[index] for index in indices.tolist()]
         return spread_images(partial(_decode, self.rule), images, self.digests[indices].tolist())
 
-    def select(self, indices: Indices) -> "PixelStore":
+    def select(self, indices: Indices) -> PixelStore:
         return replace(
             self,
             images=[self.images[index] for index in indices.tolist()],

@@ -1,16 +1,15 @@
 """Turning what `--data` names into a local path: archives are unpacked and URLs fetched, into the cache."""
 
 import hashlib
-import lzma
 import os
 import shutil
 import socket
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import batched
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
@@ -18,8 +17,9 @@ from vision_cli.data.cache import Cache, hold
 from vision_cli.data.outages import reaching
 from vision_cli.data.progress import Progress
 from vision_cli.errors import VisionError
+from vision_cli.paths import exists
 
-ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tzst")
 MAX_ENTRIES = 5_000_000
 MAX_UNPACKED_BYTES = 500 * 10**9
 # Even raw bitmaps seldom shrink tenfold, but a small archive may hold nothing but flat drawings.
@@ -39,7 +39,7 @@ def local_root(data: str, cache: Cache, progress: Progress) -> Path:
         path = _fetched(data, cache, progress)
     else:
         path = Path(data.removeprefix("file://"))
-    if not path.exists():
+    if not exists(path):
         raise VisionError(
             f"{path} does not exist on {socket.gethostname()}. Mount it there, or upload it with "
             "`vision-cli data push PATH` and submit the URL that this prints."
@@ -90,12 +90,12 @@ def _fetched(url: str, cache: Cache, progress: Progress) -> Path:
                 while block := source.read(2**25):
                     progress("downloading", target.tell() + target.write(block), total)
             return int(total)
-        names = sorted(files)
-        for start in range(0, len(names), 256):
-            progress("downloading", start, len(names))
-            chunk = names[start : start + 256]
+        for done, chunk in enumerate(batched(sorted(files), 256, strict=False)):
+            progress("downloading", 256 * done, len(files))
             with reaching("download", url):
-                filesystem.get(chunk, [str(_inside(folder, name.removeprefix(root + "/"), url)) for name in chunk])
+                filesystem.get(
+                    list(chunk), [str(_inside(folder, name.removeprefix(root + "/"), url)) for name in chunk]
+                )
         return int(total)
 
     versions = [(name, info["size"], info.get("ETag") or info.get("mtime")) for name, info in files.items()]
@@ -178,8 +178,10 @@ def _unpack(archive: Path, folder: Path, cache: Cache, progress: Progress) -> in
             with source, open(_inside(folder, member.name, archive), "wb") as target:
                 shutil.copyfileobj(source, target)
             written += member.size
-    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, KeyError) as error:
-        raise VisionError(f"{archive} is damaged or incomplete ({error}). Copy or download it again.") from None
+    except VisionError, MemoryError:
+        raise
     except (RuntimeError, OSError) as error:  # Encrypted, an unknown compression, or a full disk.
         raise VisionError(f"Cannot unpack {archive}: {error}") from None
+    except Exception as error:  # Each kind of compression has its own errors.
+        raise VisionError(f"{archive} is damaged or incomplete ({error}). Copy or download it again.") from None
     return written

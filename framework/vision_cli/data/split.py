@@ -1,7 +1,5 @@
 """Assigning samples to train, val and test, from their content alone: no seed, no listing order."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,10 +22,10 @@ def units_of(digests: NDArray[np.uint64], groups: Codes) -> NDArray[np.uint64]:
             return units
 
 
-def _least_within(sets: NDArray[Any], values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _least_within(sets: Codes, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     least = np.full(sets.max() + 1, np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(least, sets, values)
-    return least.take(sets)
+    return least[sets]
 
 
 def stratify(

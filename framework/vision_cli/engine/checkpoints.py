@@ -45,8 +45,9 @@ class Saver:
         self._writes = writes
         self.state = State()
         self.parts: Sequence[Any] = []  # Whatever else has a state_dict: optimisers and the loss scaler.
-        self._plan, self._network, self._listener = plan, network, listener
+        self._network, self._listener = network, listener
         self._trained_on = plan.trained_on
+        self._info = plan.info.model_copy(update={"versions": weights.library_versions(network.module)})
         self._every, self._saved_at, self._took = every_seconds, time.monotonic(), 0.0
         self._saved_best: int | None = None
 
@@ -88,5 +89,5 @@ class Saver:
                 kept |= {k: torch.empty_like(weight).copy_(v) for k, v in kept.items() if getattr(v, "ndim", 0) > 1}
 
     def _model_file(self, tensors: dict[str, Tensor], probe: list[float], temperature: float) -> bytes:
-        info = self._plan.info.model_copy(update={"probe": probe, "temperature": temperature})
+        info = self._info.model_copy(update={"probe": probe, "temperature": temperature})
         return weights.dumps(tensors, info, self._trained_on)

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from vision_cli.data import manifest
 from vision_cli.data.batches import Feeder
@@ -20,7 +19,7 @@ from vision_cli.engine.scoring import Runner, outcome_of
 from vision_cli.engine.team import ALONE
 from vision_cli.errors import VisionError, plural, some
 from vision_cli.inference.model_file import ModelInfo, read_info, read_trained_on
-from vision_cli.inference.weights import load_network
+from vision_cli.inference.network import Network
 from vision_cli.spec import SPLITS, DataSpec, EvalSpec
 
 
@@ -111,8 +110,7 @@ def _scorable(catalog: Catalog, info: ModelInfo, held_out_from: Path | None) -> 
     return catalog.without(dict.fromkeys(seen, "the model was trained on it"))
 
 
-def evaluate(model: Path, dataset: Dataset, pixels: PixelStore, device: torch.device, progress: Progress) -> Outcome:
-    network = load_network(model, device)
+def evaluate(network: Network, dataset: Dataset, pixels: PixelStore, progress: Progress) -> Outcome:
     rows, split = np.arange(len(dataset.targets)), SPLITS[dataset.splits[0]]
-    logits = Runner(network, Feeder(pixels, device), ALONE, progress).logits(rows, "scoring")
+    logits = Runner(network, Feeder(pixels, network.device), ALONE, progress).logits(rows, "scoring")
     return outcome_of(dataset, {split: (rows, logits)}, network.info.temperature)

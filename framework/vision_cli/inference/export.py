@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -20,8 +21,9 @@ from torch import Tensor, nn
 from vision_cli.data import decode
 from vision_cli.data.scratch import scratch_for
 from vision_cli.errors import VisionError
-from vision_cli.inference.model_file import ModelInfo
+from vision_cli.inference.model_file import ModelInfo, Versions
 from vision_cli.inference.predictor import Predictor
+from vision_cli.paths import exists
 
 FORMATS = ("safetensors", "onnx")
 _TOLERANCE = 1e-3
@@ -46,15 +48,17 @@ class _Standalone(nn.Module):
         return (logits / self.temperature).softmax(1)
 
 
-def export(model_file: Path, output: Path, kind: str | None = None) -> float:
+def export(model_file: Path, output: Path, kind: str | None = None, versions: Versions | None = None) -> float:
     """Write the export only if it passes its check. Returns the largest gap between their probabilities."""
     named = output.suffix.lower().lstrip(".")
     kind = kind or named
     if kind not in FORMATS or (named in FORMATS and named != kind):
         raise VisionError(f"Give --format {' or '.join(FORMATS)}, and an --output that ends in the same.")
-    if not output.parent.is_dir() or output.is_dir():
+    if not (exists(output.parent) and output.parent.is_dir()) or output.is_dir():
         raise VisionError(f"Cannot write {output}. Give --output a file name in a folder that exists.")
-    predictor = Predictor(model_file, "cpu")
+    if kind == "onnx":
+        _require_onnx()
+    predictor = Predictor(model_file, "cpu", versions=versions)
     images = _trial_images(predictor.network.info.preprocessing.size)
     expected = predictor.probabilities(images)
     with scratch_for(output) as scratch:
@@ -72,6 +76,18 @@ def export(model_file: Path, output: Path, kind: str | None = None) -> float:
     return gap
 
 
+def _require_onnx() -> None:
+    if all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        return
+    cure = "In the checkout: pip install '.[onnx]'"
+    if sys.version_info >= (3, 15):
+        raise VisionError(
+            "ONNX export needs ONNX Runtime, which has no build for Python 3.15 yet. Export from a Python 3.14 "
+            f"environment, which sees the same runs. {cure}"
+        )
+    raise VisionError(f"ONNX export needs the onnx extra. {cure}")
+
+
 def _trial_images(size: int) -> NDArray[np.uint8]:
     """Patterns from smooth to noisy."""
     random = np.random.default_rng(0)
@@ -80,8 +96,6 @@ def _trial_images(size: int) -> NDArray[np.uint8]:
 
 
 def _write_onnx(predictor: Predictor, path: Path) -> Callable[[NDArray[np.uint8]], Any]:
-    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise VisionError("ONNX export needs the onnx extra. In the checkout: pip install '.[onnx]'")
     import onnxruntime
 
     info = predictor.network.info

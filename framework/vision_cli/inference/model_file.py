@@ -20,6 +20,7 @@ FORMAT = 1
 METADATA_KEY = "vision_cli"
 # Digests of the training images, so that no later run counts them as held out.
 TRAINED_ON_KEY = "vision_cli.trained_on"
+Versions = dict[str, str]  # By the library's name.
 
 
 class Preprocessing(BaseModel):
@@ -50,9 +51,11 @@ class ModelInfo(BaseModel):
     preprocessing: Preprocessing
     temperature: float = Field(1.0, gt=0)
     probe: list[float] = []
+    versions: Versions = {}  # Of the model libraries that its layers come from.
 
 
 def _metadata(path: Path) -> dict[str, str]:
+    path.open("rb").close()  # safetensors reports every failure to open as a missing file.
     with safe_open(path, "np") as file:
         return file.metadata() or {}
 
@@ -60,8 +63,14 @@ def _metadata(path: Path) -> dict[str, str]:
 def is_model_file(path: Path) -> bool:
     try:
         return METADATA_KEY in _metadata(path)
-    except (SafetensorError, OSError):
+    except SafetensorError:
         return False
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: OSError) -> VisionError:
+    return VisionError(f"Cannot read the model file {path}: {error.strerror or error}.")
 
 
 def read_info(path: Path) -> ModelInfo:
@@ -73,8 +82,8 @@ def read_info(path: Path) -> ModelInfo:
             raise VisionError(f"{path} was written by a newer vision-cli. Upgrade to use it.")
         return ModelInfo.model_validate(values)
     except OSError as error:
-        raise VisionError(f"Cannot read the model file {path}: {error}") from None
-    except (SafetensorError, KeyError, TypeError, ValueError):
+        raise _unreadable(path, error) from None
+    except SafetensorError, KeyError, TypeError, ValueError:
         raise VisionError(
             f"{path} is damaged, or is not a vision-cli model file. To start training from other "
             "weights, give them to `submit train --init`."

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from vision_cli.data.progress import Progress, silent
 from vision_cli.errors import VisionError, did_you_mean
 from vision_cli.inference.devices import choose_device
 from vision_cli.inference.explain import heat_map, overlay
+from vision_cli.inference.model_file import Versions
 from vision_cli.inference.weights import load_network
 from vision_cli.tasks.metrics import log_probabilities
 
@@ -51,8 +52,10 @@ class Prediction:
 class Predictor:
     """Load a model file once, then label files, folders, encoded bytes, arrays or PIL images."""
 
-    def __init__(self, model_file: str | os.PathLike[str], device: str = "auto") -> None:
-        self.network = load_network(Path(model_file), choose_device(device))
+    def __init__(
+        self, model_file: str | os.PathLike[str], device: str = "auto", *, versions: Versions | None = None
+    ) -> None:
+        self.network = load_network(Path(model_file), choose_device(device), versions=versions)
 
     @property
     def classes(self) -> list[str]:
@@ -69,8 +72,8 @@ class Predictor:
         if top_k < 1 or not 0 <= min_confidence <= 1:
             raise VisionError("top_k must be 1 or more, and min_confidence between 0 and 1.")
         inputs = images if isinstance(images, Inputs) else Inputs(images, self.network.info.preprocessing.rule)
-        decoded, done = iter(inputs), 0
-        while batch := list(islice(decoded, self.network.batch_size)):
+        done = 0
+        for batch in batched(inputs, self.network.batch_size, strict=False):
             progress("predicting", done := done + len(batch), inputs.total)
             rows = iter(self.probabilities([pixels for _, pixels in batch if not isinstance(pixels, str)]))
             for name, pixels in batch:

@@ -4,11 +4,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from vision_cli.cores import usable_cores
 from vision_cli.errors import VisionError, plural, redact, some
 from vision_cli.jobs.slots import visible_gpus
 from vision_cli.jobs.workers import explain, live_workers
 from vision_cli.registry import discovery
-from vision_cli.settings import Settings, usable_cores
+from vision_cli.settings import Settings
 from vision_cli.store.artifacts import Artifacts
 from vision_cli.store.database import Database, open_database
 from vision_cli.store.queries import Filter, Store

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from vision_cli.store.database import Database
 FORWARDED = (
     *("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "OMP_NUM_THREADS"),
     *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "TORCH_HOME", "XDG_CACHE_HOME", "PYTORCH_ALLOC_CONF"),
+    *("HF_PROFILE", "HF_TOKEN_PATH", "AWS_PROFILE"),
     *("VISION_CACHE_DIR", "VISION_CACHE_GB", "VISION_CHECKPOINT_SECONDS"),
 )
 DEFAULT_QUEUE = "default"
@@ -35,7 +37,7 @@ _LOG_BYTES = 2**20
 def environment() -> dict[str, str]:
     """This process's variables, with paths that still hold from another folder."""
     values = dict(os.environ)
-    for name in ("PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "VISION_CACHE_DIR"):
+    for name in ("PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "TORCH_HOME", "VISION_CACHE_DIR"):
         if values.get(name):
             parts = values[name].split(os.pathsep)
             values[name] = os.pathsep.join(os.path.abspath(os.path.expanduser(part)) for part in parts)
@@ -43,10 +45,10 @@ def environment() -> dict[str, str]:
 
 
 def shell_digest() -> str:
-    """Stands for the variables that reach a job only through its worker, without storing any of them."""
-    inherited = re.compile(r"(?i)(AWS_|HF_TOKEN|HF_ENDPOINT|VISION_(?!TOKEN|TEST_|HOME)).*|.*_PROXY")
+    """Stands for a worker's version, and for the variables that reach a job only through it. None is stored."""
+    inherited = re.compile(r"(?i)(AWS_|HF_|HUGGING_?FACE_|VISION_(?!TOKEN|TEST_|HOME)).*|.*_PROXY")
     values = sorted(item for item in os.environ.items() if inherited.fullmatch(item[0]) and item[0] not in FORWARDED)
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:6]
+    return hashlib.sha256(ascii((version("vision-cli-framework"), values)).encode()).hexdigest()[:6]
 
 
 def local_slots(device: str, gpus: int, queue: str = DEFAULT_QUEUE) -> list[Slot]:
@@ -89,7 +91,7 @@ def log_path(settings: Settings) -> Path:
 
 
 def retire_stale(database: Database, settings: Settings) -> None:
-    """Stop idle workers that began with other credentials or settings, before there is a run for them to take."""
+    """Stop idle workers of another version, or with other credentials or settings, before they can take a run."""
     live = live_workers(database, settings) if settings.embedded else []
     free = [w for w in live if w.slot.local and w.slot.queues == [DEFAULT_QUEUE] and w.run is None]
     # One that is about to claim a run is not idle, and nothing might replace it.

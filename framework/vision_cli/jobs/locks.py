@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from vision_cli.errors import VisionError
+from vision_cli.paths import exists
 from vision_cli.settings import Settings
 
 
@@ -33,7 +34,7 @@ def try_lock(settings: Settings, name: str, *, shared: bool = False) -> int | No
 
 
 def is_held(settings: Settings, name: str) -> bool:
-    if not lock_path(settings, name).exists():
+    if not exists(lock_path(settings, name)):
         return False
     descriptor = try_lock(settings, name, shared=True)
     if descriptor is not None:

@@ -25,7 +25,12 @@ class Pushed:
 
 def _files(folder: Path) -> Iterator[tuple[str, str]]:
     for parts, entries in walk(folder):
-        yield from (("/".join((*parts, entry.name)), entry.path) for entry in entries if os.path.isfile(entry))
+        yield from (("/".join((*parts, entry.name)), entry.path) for entry in entries if _is_file(entry))
+
+
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    """A file that cannot be examined must stop the upload, not go missing from it."""
+    return os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
 
 
 def _digest(path: str) -> bytes:

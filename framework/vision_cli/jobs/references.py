@@ -8,6 +8,7 @@ from pathlib import Path
 from sqlalchemy import func, select
 
 from vision_cli.errors import VisionError
+from vision_cli.paths import exists
 from vision_cli.store.queries import Store
 from vision_cli.store.records import Run, Status
 from vision_cli.store.tables import runs
@@ -24,10 +25,22 @@ class Model:
     path: str
 
 
+@dataclass(frozen=True)
+class LocalModel:
+    """A model file on this machine, and the run that trained it if that is known."""
+
+    path: Path
+    run: Run | None
+
+    @property
+    def versions(self) -> dict[str, str] | None:
+        return self.run.provenance["versions"] if self.run else None
+
+
 def current_user() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # A container's user may have no name.
+    except KeyError, OSError:  # A container's user may have no name.
         return str(os.getuid())
 
 
@@ -36,7 +49,7 @@ def as_file(reference: Reference) -> Path | None:
     text = str(reference)
     if isinstance(reference, os.PathLike) or "." in text or "/" in text:
         path = Path(os.path.expanduser(text)).absolute()
-        if not path.is_file():
+        if not (exists(path) and path.is_file()):
             raise VisionError(f"There is no model file at {path}. Give a run's id, an alias, 'latest' or a file.")
         return path
     return None
@@ -71,9 +84,9 @@ def model_of(store: Store, reference: Reference) -> Model:
     return Model(store.run(run.trained_by), best.path)
 
 
-def stored_model(store: Store, reference: str) -> tuple[Path, Run | None]:
-    """On a worker: the local file, and the run if any, for a reference that `submit` stored."""
+def stored_model(store: Store, reference: str) -> LocalModel:
+    """On a worker: the model for a reference that `submit` stored."""
     if reference.isdecimal():
         model = model_of(store, reference)
-        return store.artifacts.local(model.path), model.run
-    return Path(reference) if os.path.isabs(reference) else store.artifacts.local(reference), None
+        return LocalModel(store.artifacts.local(model.path), model.run)
+    return LocalModel(Path(reference) if os.path.isabs(reference) else store.artifacts.local(reference), None)

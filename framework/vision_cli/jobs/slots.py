@@ -6,9 +6,10 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import batched
 
+from vision_cli.cores import usable_cores
 from vision_cli.errors import VisionError
-from vision_cli.settings import usable_cores
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def visible_gpus() -> list[str]:
     try:
         command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
         present = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.split()
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         return []
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if allowed is None:
@@ -69,7 +70,7 @@ def make_slots(
         raise VisionError(f"Cannot use the devices {','.join(named)}. Name each GPU once; the choices are {choices}.")
     if gpus > 1 and (len(cards) < gpus or (len(cards) % gpus and not local)):
         raise VisionError(f"Cannot make workers of {gpus} GPUs each from {len(cards)}. Change --gpus or --devices.")
-    groups = [cards[start : start + gpus] for start in range(0, len(cards) - gpus + 1, gpus)]
+    groups = [group for group in batched(cards, gpus, strict=False) if len(group) == gpus]
     parts = [([visible[int(number)] for number in group], f"cuda:{','.join(group)}") for group in groups]
     parts += [([name], name) for name in named if name not in cards]
     # More threads than cores in all makes every job several times slower.

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["model", "dataset"]
-Function = TypeVar("Function", bound=Callable[..., Any])
 MARK = "_vision_plugin"
 
 
@@ -70,7 +69,7 @@ class Plugin:
         return (self.function.__doc__ or "").strip().partition("\n")[0]
 
 
-def model_plugin(
+def model_plugin[Function: Callable[..., Any]](
     *,
     defaults: Defaults | None = None,
     head: str | None = None,
@@ -90,7 +89,7 @@ def model_plugin(
     return mark
 
 
-def dataset_plugin(
+def dataset_plugin[Function: Callable[..., Any]](
     *, recognises: Callable[[Path], bool] | None = None, downloads: bool = False, **training: Any
 ) -> Callable[[Function], Function]:
     """Mark a function that yields a Sample per image, and any Skipped and Note records.

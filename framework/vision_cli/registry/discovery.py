@@ -114,6 +114,6 @@ def source_of(plugin: Plugin) -> dict[str, str]:
     """The text of the plugin's file, and its digest."""
     try:
         text = inspect.getsource(inspect.getmodule(plugin.function) or plugin.function)
-    except (OSError, TypeError):  # Shipped without source.
+    except OSError, TypeError:  # Shipped without source.
         text = ""
     return {"name": plugin.name, "sha256": hashlib.sha256(text.encode()).hexdigest(), "source": text}

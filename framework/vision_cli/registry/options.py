@@ -3,32 +3,53 @@
 import inspect
 import json
 import os
+from annotationlib import Format
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, get_type_hints
 
 from pydantic import BaseModel, TypeAdapter, create_model
 
+from vision_cli.errors import VisionError
 from vision_cli.registry.contracts import Plugin
 from vision_cli.spec import Options, validate
 
 PROVIDED = {"model": ("num_classes", "in_channels", "img_size", "restoring"), "dataset": ("root",)}
 
 
+def _parameters(plugin: Plugin) -> Mapping[str, inspect.Parameter]:
+    # An annotation may use a name that only a type checker imports.
+    return inspect.signature(plugin.function, annotation_format=Format.FORWARDREF).parameters
+
+
 def asks_for(plugin: Plugin, name: str) -> bool:
-    return name in inspect.signature(plugin.function).parameters
+    return name in _parameters(plugin)
 
 
 def options_model(plugin: Plugin) -> type[BaseModel]:
-    hints = get_type_hints(plugin.function, include_extras=True)
     fields: dict[str, Any] = {}
-    for name, parameter in inspect.signature(plugin.function).parameters.items():
+    for name, parameter in _parameters(plugin).items():
         if name in PROVIDED[plugin.kind] or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             continue
         default = ... if parameter.default is parameter.empty else parameter.default
-        fields[name] = (hints.get(name, Any if default in (..., None) else type(default)), default)
+        fields[name] = (_type_of(plugin, parameter), default)
     return create_model(plugin.name, __base__=Options, **fields)
+
+
+def _type_of(plugin: Plugin, option: inspect.Parameter) -> Any:
+    if option.annotation is option.empty:
+        return Any if option.default in (option.empty, None) else type(option.default)
+    alone = SimpleNamespace(__annotations__={option.name: option.annotation})
+    names = getattr(inspect.getmodule(plugin.function), "__dict__", {})
+    try:
+        return get_type_hints(alone, names, include_extras=True)[option.name]
+    except NameError as error:
+        raise VisionError(
+            f"The type of the option '{option.name}' of the plugin '{plugin.name}' cannot be resolved: {error}. "
+            "Import that name at the top of the plugin's file, outside any `if TYPE_CHECKING`."
+        ) from None
 
 
 def _from_text(annotation: Any, text: str) -> Any:

@@ -24,7 +24,7 @@ def duration(seconds: float | None) -> str:
     return f"{seconds:.0f} s"
 
 
-def data_name(run: "Run") -> str | None:
+def data_name(run: Run) -> str | None:
     """The folder's or file's name where the plugin only reads a layout, and otherwise the plugin's."""
     general = run.dataset in (None, "folder", "table", "filenames")
     if not (general and run.config.get("data")):

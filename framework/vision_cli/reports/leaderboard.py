@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import batched
 from typing import Any
 
 from vision_cli.spec import flattened
@@ -45,7 +46,7 @@ class Leaderboard:
         points.sort(key=lambda point: point[0] if numeric else str(point[0]))
         values = list(dict.fromkeys(str(value) for value, _, _ in points))
         step = -(-len(values) // most) if numeric and values else 1
-        stretches = [values[start : start + step] for start in range(0, len(values), step)]
+        stretches = batched(values, step, strict=False)
         return [
             (" to ".join(dict.fromkeys((part[0], part[-1]))), best(s for value, s, _ in points if str(value) in part))
             for part in stretches

@@ -27,7 +27,7 @@ class Pictures:
         try:
             image, digest = self.images[sample]
             source = decode.read(image)
-        except (KeyError, decode.Unreadable):
+        except KeyError, decode.Unreadable:
             return None
         return source if decode.digest_of(source) == digest else None
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vision_cli.inference.predictor import Predictor
 
 
-def report_page(view: RunView, find_pictures: Callable[[], Pictures], load_model: Callable[[], "Predictor"]) -> bytes:
+def report_page(view: RunView, find_pictures: Callable[[], Pictures], load_model: Callable[[], Predictor]) -> bytes:
     """Without the data or the model, the page says what it lacks and shows the rest."""
     pictures, predictor, lacking = None, None, None
     try:

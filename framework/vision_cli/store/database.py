@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import (
     URL,
@@ -28,7 +28,6 @@ from vision_cli.errors import VisionError, redact
 from vision_cli.settings import Settings
 from vision_cli.store.tables import SCHEMA
 
-Result = TypeVar("Result")
 _MIGRATION_LOCK = 0x76697369
 _NOT_ALLOWED, _READ_ONLY = "42501", "25006"  # PostgreSQL's codes.
 _CLOCKS = {
@@ -83,7 +82,7 @@ class Database:
         with self.read(_writing=True) as connection:
             yield connection
 
-    def persist(self, work: Callable[[Connection], Result], give_up: Callable[[], bool] = bool) -> Result:
+    def persist[Result](self, work: Callable[[Connection], Result], give_up: Callable[[], bool] = bool) -> Result:
         """Write, waiting out an outage. A lost reply repeats the work, so it must be safe to repeat."""
         while True:
             try:
@@ -120,7 +119,7 @@ class Database:
             )
 
 
-def patiently(read: Callable[[], Result]) -> Result:
+def patiently[Result](read: Callable[[], Result]) -> Result:
     """Read, waiting out an outage, which is no reason to fail a run."""
     while True:
         with suppress(DatabaseDown):
@@ -161,7 +160,7 @@ def _url(settings: Settings) -> URL:
         return URL.create("sqlite", database=str(settings.folder() / "vision.db"))
     try:
         url = make_url(settings.database_url)
-    except (exc.ArgumentError, ValueError):
+    except exc.ArgumentError, ValueError:
         url = None
     # An unescaped @ would put part of the password into the host's name, and so into messages.
     if url is None or url.get_backend_name() not in ("postgres", "postgresql") or "@" in (url.host or ""):

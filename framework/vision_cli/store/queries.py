@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime, timedelta
-from itertools import groupby
+from itertools import batched, groupby
 from operator import itemgetter
 from typing import Any, Self
 
@@ -142,7 +142,7 @@ class Store:
                 ids = list(connection.scalars(ordered.limit(limit).offset(offset)))
             else:
                 ids = self._ranked(connection, query, str(sort), reverse, limit and limit + offset)[offset:]
-            return [run for i in range(0, len(ids), _CHUNK) for run in self._load(connection, ids[i : i + _CHUNK])]
+            return [run for chunk in batched(ids, _CHUNK, strict=False) for run in self._load(connection, chunk)]
 
     def _ranked(
         self, connection: Connection, query: Select[Any], name: str, reverse: bool, most: int | None
@@ -164,7 +164,7 @@ class Store:
             ids += connection.scalars(unscored.order_by(runs.c.id.desc()).limit(most and most - len(ids)))
         return ids
 
-    def _load(self, connection: Connection, ids: list[int]) -> list[Run]:
+    def _load(self, connection: Connection, ids: Sequence[int]) -> list[Run]:
         def by_run(table: Table, *columns: str, key: str = "run_id") -> dict[int, list[Any]]:
             query = select(table.c[key], *(table.c[name] for name in columns)).where(table.c[key].in_(ids))
             rows = connection.execute(query.order_by(table.c[key], table.c[columns[0]])).all()

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from fastapi import FastAPI, HTTPException, Query, Request
 from pydantic import BaseModel
 
+from vision_cli.cores import usable_cores
 from vision_cli.data.decode import Pixels
 from vision_cli.inference.predictor import Predictor
-from vision_cli.settings import usable_cores
 from vision_cli.web.guard import MAX_REQUEST_BYTES
 from vision_cli.web.uploads import MAX_IMAGES, MAX_UPLOAD_PIXELS, pixels_of, uploaded
 

@@ -39,6 +39,6 @@ def fetching(arch: str, fetches: bool) -> Iterator[None]:
         if not fetches or isinstance(error, MemoryError):
             raise
         raise VisionError(
-            f"Could not get the pretrained weights of {arch}: {str(error).strip().partition(chr(10))[0]} "
+            f"Could not get the pretrained weights of {arch}: {str(error).strip().partition('\n')[0]} "
             "Check the network, or give the weights as a file with --init, or use -P pretrained=false."
         ) from error

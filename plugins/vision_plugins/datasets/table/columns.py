@@ -61,7 +61,7 @@ class Table:
             )
         return found[0]
 
-    def counterpart(self, other: "Table", index: int) -> int | None:
+    def counterpart(self, other: Table, index: int) -> int | None:
         """The column here that matches one of another table: by title, or else by place in a table of like shape."""
         if self.has_header and other.has_header and (said := words(other.titles[index])):
             return next((i for i, title in enumerate(self.titles) if words(title) == said), None)

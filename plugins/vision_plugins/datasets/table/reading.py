@@ -6,6 +6,7 @@ import re
 import unicodedata
 import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime, time
 from functools import partial
 from pathlib import Path
@@ -27,11 +28,12 @@ def readings(path: Path, encoding: str) -> dict[str, Reading]:
     """The ways in which a file could be read: one per separator, or one per sheet."""
     if path.stat().st_size > MAX_BYTES:
         raise VisionError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB for a table. {_SHRINK}")
+    data = path.read_bytes()
     if path.suffix.lower() == ".xlsx":
-        return {sheet.title: partial(_tidy, path, partial(_sheet_rows, sheet)) for sheet in _sheets(path)}
+        return {sheet.title: partial(_tidy, path, partial(_sheet_rows, path, sheet)) for sheet in _sheets(path, data)}
     cure = "Save it as CSV UTF-8, or name its encoding, as in -D encoding=cp1252 or -D encoding=utf-16."
     try:
-        text = path.read_bytes().decode(encoding)
+        text = data.decode(encoding)
     except UnicodeError:
         raise VisionError(f"{path} is not {encoding.upper()} text. {cure}") from None
     except LookupError:
@@ -65,22 +67,31 @@ def _text_rows(path: Path, text: str, separator: str) -> Iterator[Row]:
         raise VisionError(f"{path}, line {line}: {error}. Look for a quote that is never closed.") from None
 
 
-def _sheets(path: Path) -> list[Any]:
-    import openpyxl
-
+@contextmanager
+def _workbook_errors(path: Path) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(info.file_size for info in archive.infolist()) > MAX_SHEET_BYTES:
-                raise VisionError(f"{path} unpacks to more than the limit of {MAX_SHEET_BYTES // 2**20} MiB. {_SHRINK}")
-        return list(openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True).worksheets)
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError):
+        yield
+    except VisionError, MemoryError:
+        raise
+    except Exception:  # The zip, its compression and the XML each have their own.
         raise VisionError(f"{path} is not a readable .xlsx workbook. Save it again, or as CSV UTF-8.") from None
 
 
-def _sheet_rows(sheet: Any) -> Iterator[Row]:
+def _sheets(path: Path, data: bytes) -> list[Any]:
+    import openpyxl
+
+    with _workbook_errors(path):
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if sum(info.file_size for info in archive.infolist()) > MAX_SHEET_BYTES:
+                raise VisionError(f"{path} unpacks to more than the limit of {MAX_SHEET_BYTES // 2**20} MiB. {_SHRINK}")
+        return list(openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets)
+
+
+def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # The size that a sheet declares is often wrong.
-    for line, cells in enumerate(sheet.iter_rows(), 1):
-        yield line, [_as_shown(cell) for cell in cells]
+    with _workbook_errors(path):  # A sheet is unpacked only as its rows are read.
+        for line, cells in enumerate(sheet.iter_rows(), 1):
+            yield line, [_as_shown(cell) for cell in cells]
 
 
 def _as_shown(cell: Any) -> str:
