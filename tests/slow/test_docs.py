@@ -66,6 +66,8 @@ def test_a_page_s_commands_and_snippets_run(user, page):
     if page == "deployment":
         need_onnx()
     for text, program in scripts:
+        # The default for so few photos is 80 epochs, and two show as well that a command works.
+        text = re.sub(r"(submit \w+ --plugin \w+ --data ./photos)", r"\1 --epochs 2", text)
         user(text, program)
 
 

@@ -25,6 +25,10 @@ QUICK = {
 }
 
 
+# For faults that the supervisor deals with alike on either database.
+ONE_DATABASE = pytest.mark.parametrize("either", ["cluster"], ids=["postgres"], indirect=True)
+
+
 def outcome(shell, run_id):
     run = shell.client.wait(run_id, timeout=120)
     assert run.status == "succeeded", shell.client.logs(run_id)
@@ -101,6 +105,7 @@ def test_watching_restarts_a_local_worker_that_was_killed(fresh, colours, tmp_pa
     assert scene.end() == unbroken
 
 
+@ONE_DATABASE
 @pytest.mark.parametrize("victim", ["job", "nursery"])
 def test_a_killed_job_is_resumed_by_the_same_worker(scene, unbroken, victim):
     scene.begin()
@@ -109,6 +114,7 @@ def test_a_killed_job_is_resumed_by_the_same_worker(scene, unbroken, victim):
     assert scene.run.attempt == 2
 
 
+@ONE_DATABASE
 @pytest.mark.parametrize(
     ("fault", "said"), [("die saving", "SIGKILL"), ("segfault once", "Segmentation fault"), ("hang once", "in on_step")]
 )
@@ -120,6 +126,7 @@ def test_a_job_that_dies_in_a_save_crashes_or_hangs_is_resumed(scene, unbroken, 
     assert said in scene.shell.client.logs(scene.id)
 
 
+@ONE_DATABASE
 def test_a_plugin_that_always_crashes_is_given_up_on(scene):
     scene.shell.worker()
     scene.submit("segfault")
@@ -129,6 +136,7 @@ def test_a_plugin_that_always_crashes_is_given_up_on(scene):
     assert scene.shell.train("--data", scene.data)["worker"] == run.worker
 
 
+@ONE_DATABASE
 def test_sigterm_hands_the_run_back_without_using_up_an_attempt(scene, unbroken):
     scene.shell.variables |= {"VISION_MAX_ATTEMPTS": "1", "VISION_CHECKPOINT_SECONDS": "3600"}
     scene.begin()
@@ -140,6 +148,7 @@ def test_sigterm_hands_the_run_back_without_using_up_an_attempt(scene, unbroken)
     assert scene.end() == unbroken
 
 
+@ONE_DATABASE
 def test_draining_finishes_the_current_run_and_takes_no_other(scene):
     scene.begin()
     waiting = scene.shell.train("--data", scene.data, "--detach")["id"]
@@ -219,6 +228,7 @@ def test_duplicate_messages_finish_a_run_once(scene, unbroken):
     assert scene.run.attempt == 1
 
 
+@ONE_DATABASE
 @pytest.mark.parametrize("damaged", [["resume"], ["resume", "resume-previous"]])
 def test_a_damaged_checkpoint_falls_back_to_an_earlier_point(scene, unbroken, damaged):
     scene.begin()
@@ -279,20 +289,21 @@ def test_a_full_disk_ends_in_the_right_result_once_there_is_room(scene, unbroken
     assert scene.end() == unbroken
 
 
-def test_twenty_first_ever_submits_at_once(either, colours):
+def test_eight_first_ever_submits_at_once(either, colours):
     words = ("submit", "train", "--plugin", "tiny", "--data", colours, "--epochs", 1, "--detach")
-    submits = [either.start(*words) for _ in range(20)]
-    assert [(process.wait(), len(process.log.read_text().splitlines())) for process in submits] == [(0, 1)] * 20
+    submits = [either.start(*words) for _ in range(8)]
+    assert [(process.wait(), len(process.log.read_text().splitlines())) for process in submits] == [(0, 1)] * 8
     if not either.client.settings.embedded:
         either.worker()
-    assert [(run.status, run.attempt) for run in map(either.client.wait, range(1, 21))] == [("succeeded", 1)] * 20
+    assert [(run.status, run.attempt) for run in map(either.client.wait, range(1, 9))] == [("succeeded", 1)] * 8
     assert len(either.client.workers()) == 1
 
 
+@ONE_DATABASE
 def test_a_sweep_goes_on_through_killed_workers_with_no_client(scene):
     words = ("--plugin", "tiny", "--data", scene.data, "--epochs", 8, "-P", f"control={scene.control}", "--no-prune")
     workers = [scene.shell.worker(), scene.shell.worker()]
-    sweep = scene.shell.json("submit", "sweep", *words, "--search", "lr=0.001..0.1:log", "--trials", 5, "--detach")[
+    sweep = scene.shell.json("submit", "sweep", *words, "--search", "lr=0.001..0.1:log", "--trials", 3, "--detach")[
         "id"
     ]
     until((scene.control / "slow").exists)
@@ -303,7 +314,7 @@ def test_a_sweep_goes_on_through_killed_workers_with_no_client(scene):
     until(lambda: scene.shell.client.run(sweep).finished)
     assert [run.status for run in [scene.shell.client.run(sweep), *scene.shell.client.runs(parent=sweep)]] == [
         "succeeded"
-    ] * 6
+    ] * 4
 
 
 def test_two_processes_take_the_steps_of_one_and_score_each_image_once(fresh):

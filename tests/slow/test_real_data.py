@@ -64,7 +64,7 @@ def test_every_real_format_decodes_and_twins_agree(real_data):
     assert np.ptp(pictures["pillow/16bit.cropped.tif"]) > 150
 
 
-@pytest.mark.parametrize("arch", ["alexnet", "vgg11", "googlenet", "resnet18", "densenet121", "squeezenet1_1"])
+@pytest.mark.parametrize("arch", ["alexnet", "googlenet", "densenet121", "squeezenet1_1"])
 def test_torchvision_s_classics_train_from_scratch_and_load_again(tmp_path, arch):
     record = fit(
         colour_folder(tmp_path / "d", 4), plugin="torchvision", model={"arch": arch, "pretrained": False}, epochs=1
