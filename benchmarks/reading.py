@@ -11,13 +11,13 @@ from benchmarks.harness import COMMAND, Bench, Home, peak_memory, ratio, timed
 # Everything that a run does with its data before training, in a process of its own.
 _PREPARE = """
 import sys, time
-from vision_cli.data import cache, catalog, dataset, decode, pixels, progress
+from vision_cli.data import cache, catalog, decode, pixels, progress, splitting, ties
 from vision_cli import settings, spec
-import numpy
 started, store = time.perf_counter(), cache.Cache(settings.load_settings())
 found = catalog.scan(spec.DataSpec(data=sys.argv[1]), store, progress.silent)
-dataset.split_catalog(found, None, numpy.empty(0, "u8"))
-pixels.load_pixels(found.images.tolist(), found.digests, decode.DecodeRule(int(sys.argv[2]), 3), store, progress.silent)
+rule, thumbnails = decode.DecodeRule(int(sys.argv[2]), 3), ties.thumbnail_rule(None)
+pixels.load_pixels(found.images.tolist(), found.digests, rule, store, progress.silent, thumbnails)
+splitting.split_catalog(found, ties.find_ties(found, None, store, progress.silent), spec.TrainSpec())
 print(time.perf_counter() - started)
 """
 

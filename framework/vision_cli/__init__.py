@@ -8,14 +8,23 @@ if TYPE_CHECKING:
     from vision_cli.client import Client
     from vision_cli.data.files import ImageTree, find_images, split_named
     from vision_cli.data.torch_dataset import samples_from_torch
-    from vision_cli.errors import VisionError
+    from vision_cli.errors import VisionError, quoted
     from vision_cli.inference.predictor import Prediction, Predictor
-    from vision_cli.registry.contracts import DataSummary, Note, Sample, Skipped, dataset_plugin, model_plugin
+    from vision_cli.registry.contracts import (
+        DataSummary,
+        GroupHint,
+        Note,
+        Sample,
+        Skipped,
+        dataset_plugin,
+        model_plugin,
+    )
     from vision_cli.store.records import Run
 
 __all__ = [
     "Client",
     "DataSummary",
+    "GroupHint",
     "ImageTree",
     "Note",
     "Prediction",
@@ -28,6 +37,7 @@ __all__ = [
     "dataset_plugin",
     "find_images",
     "model_plugin",
+    "quoted",
     "samples_from_torch",
     "split_named",
 ]
@@ -37,9 +47,9 @@ _HOMES = {
     "client": ["Client"],
     "data.files": ["ImageTree", "find_images", "split_named"],
     "data.torch_dataset": ["samples_from_torch"],
-    "errors": ["VisionError"],
+    "errors": ["VisionError", "quoted"],
     "inference.predictor": ["Prediction", "Predictor"],
-    "registry.contracts": ["DataSummary", "Note", "Sample", "Skipped", "dataset_plugin", "model_plugin"],
+    "registry.contracts": ["DataSummary", "GroupHint", "Note", "Sample", "Skipped", "dataset_plugin", "model_plugin"],
     "store.records": ["Run"],
 }
 

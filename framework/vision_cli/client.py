@@ -108,12 +108,16 @@ class Client:
     ) -> tuple[dict[str, Any], list[str]]:
         """The config that a run would use, and what it would say about the data. Nothing is queued."""
         from vision_cli.data.cache import Cache
-        from vision_cli.engine.plan import preview
+        from vision_cli.engine.plan import Past, preview, read_start
+        from vision_cli.jobs.history import history_for, seen_by
         from vision_cli.jobs.submit import Submission
 
-        spec = Submission(self.store, self.settings).train(_divide(config, options)[0])
-        init = references.stored_model(self.store, spec.init).path if spec.init else None
-        resolved, dataset = preview(spec, init, Cache(self.settings), progress)
+        spec = Submission(self.store, self.settings, dry_run=True).train(_divide(config, options)[0])
+        cache, start = Cache(self.settings), None
+        if spec.init:
+            model = references.stored_model(self.store, spec.init)
+            start = read_start(model.path, seen_by(self.store, model))
+        resolved, dataset = preview(spec, Past(start, history_for(self.store, cache, spec.split_from)), cache, progress)
         return resolved.given(), dataset.in_words()
 
     # Following
@@ -194,10 +198,14 @@ class Client:
             raise VisionError(f"Run {found.id} has not trained a model, so it holds no source.")
         return self.store.source(found.provenance[f"{kind}_source"])
 
-    def compare(self, runs: Sequence[Reference], mean_over: str | None = None) -> Comparison:
-        from vision_cli.reports.compare import compare
+    def compare(
+        self, runs: Sequence[Reference], mean_over: str | None = None, *, progress: Progress = silent
+    ) -> Comparison:
+        """Two runs are also scored side by side, on the images that neither has seen."""
+        from vision_cli.reports.paired import compare_and_pair
 
-        return compare([self.run(run) for run in runs], mean_over)
+        found = [self.run(run) for run in runs]
+        return compare_and_pair(self.store, self.settings, found, mean_over, "auto", progress)[0]
 
     def plot(self, runs: Sequence[Reference], output: str | Path) -> Path:
         """Draw the runs' curves into a .png or .svg file."""
@@ -225,12 +233,33 @@ class Client:
         found = self.run(run)
         return references.stored_model(self.store, found.config["model"]).path if found.kind == "eval" else found.id
 
-    def export(self, model: Reference, output: str | Path, format: str | None = None) -> float:
-        """Write a model as safetensors or ONNX. Returns the largest gap from `predict` in its check."""
-        found = self.find_model(model)
-        from vision_cli.inference.export import export
+    def export(
+        self, model: Reference, output: str | Path, format: str | None = None, *, keep_hashes: bool = False
+    ) -> float:
+        """Write a model as safetensors or ONNX. Returns the largest gap from `predict` in its check.
 
-        return export(found.path, Path(output), format, found.versions)
+        With `keep_hashes` the file holds a hash of each image that the model has seen, for scoring it elsewhere.
+        """
+        found, store = self.find_model(model), self._store_if_any()
+        from vision_cli.inference.export import export
+        from vision_cli.jobs import history
+
+        run = found.run or (store and history.run_that_made(store, found.path))
+        seen = history.seen_by_run(self.store, run) if run else history.seen_in_file(found.path)
+        gap = export(found.path, Path(output), format, found.versions, seen if keep_hashes else None)
+        if run:
+            history.record_export(self.store, Path(output), run)
+        return gap
+
+    def _store_if_any(self) -> Store | None:
+        """For work that earlier runs can inform, but that needs no database."""
+        if self.settings.embedded and not (self.settings.home / "vision.db").exists():
+            return None
+        try:
+            return self.store
+        except VisionError as error:
+            log.warning("%s Going on without the record of earlier runs.", error)
+            return None
 
     def find_model(self, model: Reference) -> references.LocalModel:
         if path := references.as_file(model):
@@ -288,9 +317,14 @@ class Client:
         """Audit a dataset without training. Options are those of training that concern the data."""
         from vision_cli.data.audit import audit
         from vision_cli.data.cache import Cache
+        from vision_cli.jobs.history import history_for, split_source
 
         spec = validate(TrainSpec, options | {"data": absolute_data(str(data))})
-        return audit(spec, Cache(self.settings), progress)
+        cache, named = Cache(self.settings), spec.split_from
+        if named not in (None, "none"):
+            named = split_source(self.store, self._id(str(named)))
+        store = self._store_if_any()
+        return audit(spec, history_for(store, cache, named) if store else tuple, cache, progress)
 
     def push_data(self, data: str | Path, *, progress: Progress = silent) -> Pushed:
         """Upload a dataset among the artifacts, once by content. The result's `url` is for `data`."""

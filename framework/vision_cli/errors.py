@@ -2,7 +2,10 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Iterable, Sequence
+
+_UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class VisionError(Exception):
@@ -35,3 +38,13 @@ def redact(text: str) -> str:
 def storable(text: str) -> str:
     """Escape what databases and JSON reject: NUL, and the undecodable bytes of a file name."""
     return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def quoted(*words: object) -> str:
+    """Words to paste into a shell. Every suggested command or flag that holds a user's text comes from here."""
+    return shlex.join(map(str, words))
+
+
+def one_line(text: object) -> str:
+    """Control characters could forge a line or rewrite the screen, so they are shown as escapes."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
-from vision_cli.errors import VisionError, did_you_mean
+from vision_cli.errors import VisionError, did_you_mean, quoted
 from vision_cli.paths import exists
 
 SplitName = Literal["train", "val", "test"]
@@ -87,6 +87,12 @@ class TrainSpec(DataSpec):
     finetune: bool = option(False, "Solve the head first, then tune gently. On for pretrained weights.")
 
     split: str | None = option(None, "Train/val/test shares, as 70/15/15. Replaces a given split.", DATA)
+    split_from: str | None = option(
+        None, "Keep this run's split, or 'none'. By default, the newest run's on this data.", DATA, min_length=1
+    )
+    group_by: str | None = option(
+        None, "What stays on one side: auto, none, folder, a column, or a regex on file names.", DATA, min_length=1
+    )
     folds: int | None = option(None, "Cross-validate, then refit on all but the test images.", DATA, ge=2, le=100)
     fold: int | None = option(None, "Train only this one of the folds, counted from 1.", ge=1)
     img_size: int = option(224, "Resize images to this square.", DATA, ge=4, le=MAX_IMG_SIZE)
@@ -148,6 +154,15 @@ class TrainSpec(DataSpec):
             shares_of(split)
         return split
 
+    @field_validator("group_by")
+    @classmethod
+    def _group_by_compiles(cls, group_by: str | None) -> str | None:
+        try:
+            re.compile(group_by or "")
+        except re.error as error:
+            raise ValueError(f"expected auto, none, folder, a column or a regular expression ({error})") from None
+        return group_by
+
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
         given = self.given()
@@ -159,6 +174,8 @@ class TrainSpec(DataSpec):
         steering = given.keys() & STEERED_BY_VAL | ({"plateau"} & {self.schedule})
         if self.folds and steering:
             raise ValueError(f"{min(steering)} cannot go with folds: a fold must not steer the model that it scores")
+        if self.group_by == "none" and self.dataset_options.get("group"):
+            raise ValueError("--group-by none undoes -D group. Remove one of the two")
         if self.fold and self.fold > (self.folds or 0):
             raise ValueError("fold needs folds, and cannot exceed it")
         if (self.mean is None) != (self.std is None) or (self.std is not None and min(self.std or [0]) <= 0):
@@ -276,7 +293,7 @@ def absolute_data(data: str, elsewhere: bool = False) -> str:
         return data
     path = os.path.abspath(os.path.expanduser(data))
     if not exists(path):
-        hint = f" If only the workers have it, use --data file://{path}" if elsewhere else ""
+        hint = f" If only the workers have it, use {quoted('--data', f'file://{path}')}" if elsewhere else ""
         raise VisionError(f"{data} does not exist. Expected a folder of images, an archive or a label table.{hint}")
     return path
 

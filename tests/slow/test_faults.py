@@ -39,7 +39,7 @@ def outcome(shell, run_id):
 
 @pytest.fixture(scope="module")
 def unbroken(vision, colours):
-    return outcome(vision, vision.train("--data", colours, "--epochs", 8)["id"])
+    return outcome(vision, vision.train("--data", colours, "--epochs", 8, "--split-from", "none")["id"])
 
 
 class Scene:

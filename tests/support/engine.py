@@ -1,16 +1,17 @@
 """The data path and the engine, called directly."""
 
-import numpy as np
 import torch
 from safetensors.torch import load
 
 from vision_cli.data.cache import Cache
 from vision_cli.data.catalog import scan
-from vision_cli.data.dataset import split_catalog
 from vision_cli.data.progress import silent
+from vision_cli.data.splitting import split_catalog
+from vision_cli.data.ties import find_ties
 from vision_cli.engine.events import Listener, Stopped
-from vision_cli.engine.plan import make_plan
+from vision_cli.engine.plan import Past, make_plan, read_start
 from vision_cli.engine.train import train
+from vision_cli.jobs.history import seen_in_file
 from vision_cli.settings import load_settings
 from vision_cli.spec import SPLITS, DataSpec, TrainSpec, validate
 
@@ -26,13 +27,15 @@ def listing(path, **options):
     return {name: (found.names[label], SPLITS[given] if given >= 0 else None) for name, label, given in rows}
 
 
-def dataset_of(path, split=None, **options):
-    return split_catalog(catalog_of(path, **options), split, np.empty(0, np.uint64))
+def dataset_of(path, split=None, group_by=None, history=tuple, **options):
+    catalog, spec = catalog_of(path, **options), TrainSpec(split=split, group_by=group_by, **options)
+    return split_catalog(catalog, find_ties(catalog, group_by, Cache(load_settings()), silent), spec, history=history)
 
 
 def plan_of(data=None, init=None, **options):
     values = {"plugin": "tiny", "data": data and str(data), "init": init and str(init), **options}
-    return make_plan(validate(TrainSpec, values), init, Cache(load_settings()), silent)
+    start = init and read_start(init, seen_in_file(init))
+    return make_plan(validate(TrainSpec, values), Past(start), Cache(load_settings()), silent)
 
 
 class Record(Listener):

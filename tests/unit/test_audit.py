@@ -53,10 +53,10 @@ def test_data_that_training_would_refuse_is_still_described(fresh, photos):
 
 def test_training_reuses_what_the_audit_decoded(fresh, photos, monkeypatch):
     fresh("data", "check", photos)
-    monkeypatch.delattr(decode, "decode")
+    monkeypatch.delattr(decode, "decode_each")
     with fresh.active():
         uncached = plan_of(photos, plugin="resnet_small").pixels.uncached
     assert uncached == 0
-    assert fresh.json("cache", "show")["kinds"]["pixels"] == 60 * (64 * 64 * 3 + 8)
+    assert fresh.json("cache", "show")["kinds"]["pixels"] == 60 * (64 * 64 * 3 + 8 + 32 * 32 * 3 + 8)
     gc.collect()  # The audit ran in this process, which would count as still using its pixels.
     assert fresh.json("cache", "clear")["bytes"] > 0

@@ -17,7 +17,7 @@ from vision_cli.settings import load_settings
 @pytest.fixture
 def calls(monkeypatch):
     """Counts headers read and images decoded. Files count as settled at once."""
-    counts = {"inspect": 0, "decode": 0}
+    counts = {"inspect": 0, "decode_each": 0}
     monkeypatch.setattr(index, "_SETTLED_NANOSECONDS", -(10**9))
     for name in counts:
 
@@ -40,14 +40,14 @@ def fresh_pixels(plan):
 def test_only_what_changed_is_redone(tmp_path, calls):
     plan_of(colour_folder(tmp_path, 10))
     plan_of(tmp_path)
-    assert calls == {"inspect": 30, "decode": 30}
+    assert calls == {"inspect": 30, "decode_each": 30}
 
     put(tmp_path, "red/new.png", "other.png")
     (tmp_path / "other.png").replace(tmp_path / "red/0.png")
     (tmp_path / "red/1.png").unlink()
     (tmp_path / "red/2.png").rename(tmp_path / "blue/was_red.png")
     plan = plan_of(tmp_path)
-    assert calls == {"inspect": 33, "decode": 32}
+    assert calls == {"inspect": 33, "decode_each": 32}
     assert np.bincount(plan.dataset.targets).tolist() == [11, 10, 9]
     assert (all_pixels(plan) == fresh_pixels(plan)).all()
 

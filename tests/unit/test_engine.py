@@ -258,7 +258,7 @@ def test_the_temperature_is_fitted_on_validation_and_predictions_use_it(tmp_path
     options = {"dataset": "shapes", "dataset_options": {"count": 900, "size": 16}, "label_smoothing": 0.5}
     record = fit(**options, batch_size=32)
     outcome, dataset = record.outcome, record.plan.dataset
-    assert outcome.temperature == fit_temperature(outcome.logits["val"], dataset.targets[dataset.rows(VAL)])
+    assert outcome.temperature == fit_temperature(outcome.validation.logits, dataset.targets[dataset.rows(VAL)])
     assert abs(outcome.temperature - 1) > 0.1
     predicted = Predictor(record.save(tmp_path / "m")).predict(list(dataset.catalog.images[dataset.rows(VAL)]))
     recorded = [row.confidence for row in outcome.predictions["val"]]

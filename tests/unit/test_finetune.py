@@ -45,7 +45,7 @@ def test_init_keeps_the_body_and_makes_a_new_head_for_other_classes(colours, tmp
 
 def test_images_that_init_trained_on_are_never_held_out_even_two_runs_later(tmp_path):
     first = fit(colour_folder(tmp_path / "a"))
-    seen = set(first.plan.trained_on)
+    seen = set(first.plan.seen.trained)
     second = fit(
         put(tmp_path / "b", *(f"{c}/new{n}.png" for c in ("red", "blue") for n in range(5))),
         init=first.save(tmp_path / "1"),

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from support.engine import dataset_of, plan_of
 from support.images import colour_folder, put
-from vision_cli.data.split import TEST, TRAIN, VAL, deal_folds, stratify, units_of
+from vision_cli.data.groups import Grouping
+from vision_cli.data.split import FREE, TEST, TRAIN, VAL, deal_folds, stratify
+from vision_cli.data.ties import Ties
 
 SHARES = st.sampled_from([(0.7, 0.15, 0.15), (0.6, 0.2, 0.2), (0.8, 0.2, 0.0)])
 SIZES = st.lists(st.integers(1, 120), min_size=2, max_size=6)
@@ -23,8 +25,13 @@ def samples(sizes, seed, tangled):
     return digests, groups, labels
 
 
+def units_of(digests, groups):
+    pictures, picture_of = np.unique(digests, return_inverse=True)
+    return Ties(pictures, picture_of, np.empty((2, 0), int), np.empty(0, bool), Grouping(groups)).units
+
+
 def split(digests, groups, labels, shares):
-    return stratify(units_of(digests, groups), labels, shares, np.zeros(len(labels), bool))
+    return stratify(units_of(digests, groups), labels, shares, np.full(len(labels), FREE))
 
 
 @given(SIZES, SEEDS, SHARES)

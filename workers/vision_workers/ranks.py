@@ -17,15 +17,15 @@ from typing import Any
 import torch
 from torch import distributed
 
+from vision_cli.data import manifest
 from vision_cli.data.cache import Cache
 from vision_cli.data.progress import silent
 from vision_cli.data.scratch import scratch_for
 from vision_cli.engine.events import Listener
-from vision_cli.engine.plan import make_plan
+from vision_cli.engine.plan import Past, Plan, make_plan
 from vision_cli.engine.team import ALONE, Team
 from vision_cli.engine.train import Family, train
 from vision_cli.settings import load_settings
-from vision_cli.spec import TrainSpec
 from vision_workers.failures import Failure, explain
 
 # Long enough for rank 0 to fail by itself, with a message, where all the ranks met the same error.
@@ -48,8 +48,7 @@ class Ranks:
 
     def assemble(
         self,
-        config: TrainSpec,
-        init: Path | None,
+        plan: Plan,
         family: Family,
         resume: bytes | None,
         device: torch.device,
@@ -59,8 +58,10 @@ class Ranks:
         if self._size == 1:
             return ALONE
         threading.Thread(target=self._watch, args=[fail], daemon=True).start()
+        pin = manifest.Pin(self._run_id, manifest.dumps(plan.dataset), plan.dataset.skipped, [], plan.dataset.origin)
+        config, past = plan.config, Past(plan.start, pin=pin, resolved=True, value_range=plan.pixels.rule.value_range)
         for pipe in self._pipes:  # Pickled plainly: `send` would put tensors into shared memory.
-            pipe.send_bytes(pickle.dumps((config, init, family, resume, device.type, torch.get_num_threads())))
+            pipe.send_bytes(pickle.dumps((config, past, family, resume, device.type, torch.get_num_threads())))
         return self._join(0, device.type)
 
     def _join(self, rank: int, kind: str) -> Team:
@@ -84,12 +85,12 @@ class Ranks:
             signal.signal(number, signal.SIG_IGN)
         _end_with_parent()  # A foreground job has no process group of its own to be ended with.
         try:
-            config, init, family, resume, kind, threads = orders.recv()
+            config, past, family, resume, kind, threads = orders.recv()
         except EOFError:
             os._exit(0)
         try:
             torch.set_num_threads(threads)
-            plan = make_plan(config, init, Cache(load_settings()), silent)
+            plan = make_plan(config, past, Cache(load_settings()), silent)
             train(plan, torch.device(kind), Listener(), team=self._join(rank, kind), family=family, resume=resume)
             orders.poll(None)  # Leaving first could cut off rank 0's last exchange.
         except BaseException as error:

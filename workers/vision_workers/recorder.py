@@ -161,7 +161,7 @@ class Recorder(Listener):
 
     def describe(self, dataset: Dataset, config: dict[str, Any], manifest: bytes | None, **values: Any) -> None:
         """Pin what the run is about, and say what was understood of its data."""
-        run_id, data, left_out = self.lease.run_id, dataset.describe(), dataset.catalog.skipped
+        run_id, data, left_out = self.lease.run_id, dataset.describe(), dataset.skipped
         if manifest is not None:
             values["manifest"] = f"{self._folder}/samples.csv.gz"
             self.store.artifacts.write(values["manifest"], manifest)
@@ -195,9 +195,10 @@ class Recorder(Listener):
         if outcome:
             results = {"advice": outcome.notes, "temperature": outcome.temperature} | results
             values = {"best_epoch": outcome.best_epoch} | values
+            scores |= outcome.metrics
             for split, scored in outcome.scores.items():
                 scores |= {f"{split}_{name}": value for name, value in scored.metrics.items()}
-                results[split] = {"per_class": scored.per_class, "confusion": scored.confusion}
+                results[split] = {"per_class": scored.per_class, "confusion": scored.confusion} | outcome.details[split]
                 rows = enumerate(outcome.predictions[split])
                 labelled += [{"run_id": run_id, "split": split, "position": i, **row._asdict()} for i, row in rows]
 

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,8 +16,9 @@ from vision_cli.authoring.summary import EXAMPLE, example_config, example_networ
 from vision_cli.data import decode
 from vision_cli.data.cache import Cache
 from vision_cli.data.catalog import refuse_unreadable, scan
-from vision_cli.data.dataset import split_catalog
 from vision_cli.data.progress import silent
+from vision_cli.data.splitting import split_catalog
+from vision_cli.data.ties import find_ties
 from vision_cli.engine.head import find_head
 from vision_cli.errors import VisionError, plural, some
 from vision_cli.inference import weights
@@ -27,7 +27,7 @@ from vision_cli.registry import discovery
 from vision_cli.registry.contracts import MARK, Plugin
 from vision_cli.registry.options import asks_for, resolve_options
 from vision_cli.settings import load_settings
-from vision_cli.spec import DataSpec
+from vision_cli.spec import DataSpec, TrainSpec
 from vision_cli.tasks.classification import check_shape, default_loss, refuse_probabilities
 
 _CLASSES, _OTHER_CLASSES, _IMAGES, _MOST_STEPS = 3, 7, 6, 200
@@ -150,7 +150,7 @@ class _ModelTrial:
         info = self.network.info.model_copy(update={"probe": probe.flatten().tolist()})
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.safetensors")
-            path.write_bytes(weights.dumps(weights.snapshot(self.network), info, np.empty(0, np.uint64)))
+            path.write_bytes(weights.dumps(weights.snapshot(self.network), info, None))
             try:
                 weights.load_network(path, torch.device("cpu"), self.plugin)
             except VisionError:
@@ -163,7 +163,8 @@ class _ModelTrial:
 class _DatasetTrial:
     def __init__(self, plugin: Plugin, options: dict[str, Any], data: str | Path | None) -> None:
         spec = DataSpec(data=data and str(Path(data).absolute()), dataset_options=options)
-        self.scan = partial(scan, spec, Cache(load_settings()), silent, plugin=plugin)
+        self.cache = Cache(load_settings())
+        self.scan = partial(scan, spec, self.cache, silent, plugin=plugin)
 
     def steps(self) -> dict[str, Callable[[], None]]:
         return {
@@ -192,4 +193,4 @@ class _DatasetTrial:
             decode.decode(decode.read(image), decode.DecodeRule(32, 3, self.catalog.value_range))
 
     def splits(self) -> None:
-        split_catalog(self.catalog, None, np.empty(0, np.uint64))
+        split_catalog(self.catalog, find_ties(self.catalog, None, self.cache, silent), TrainSpec())

@@ -68,7 +68,7 @@ def main() -> None:
     try:
         _with_plain_help(typer.main.get_command(app))()
     except VisionError as error:
-        tell(f"Error: {redact(str(error))}")
+        tell(f"Error: {redact(str(error))}", *map(redact, getattr(error, "__notes__", [])))
         sys.exit(1)
     except MemoryError:
         tell("Error: Out of memory. An image takes up to 4 bytes per pixel while it is decoded.")

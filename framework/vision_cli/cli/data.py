@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Audit a dataset, or upload one for the workers.", no_args_is_help=True)
 cache = typer.Typer(help="Inspect or clear the cache of decoded images.", no_args_is_help=True)
 
-_AUDIT_FLAGS = {*DataSpec.model_fields, "split", "img_size", "augment"} - {"data"}
+_AUDIT_FLAGS = {*DataSpec.model_fields, "split", "split_from", "group_by", "img_size", "augment"} - {"data"}
 _MOST_LISTED, _MOST_CLASSES = 10, 50
 
 
@@ -46,7 +46,7 @@ def check(
 
 def _listed(title: str, lines: Sequence[str]) -> None:
     if lines:
-        say(f"\n{title}: {len(lines):,}")
+        say("", f"{title}: {len(lines):,}")
         for line in lines[:_MOST_LISTED]:
             say(f"  {line}")
         if len(lines) > _MOST_LISTED:
@@ -60,7 +60,7 @@ def _print(audit: Audit) -> None:
     for note in audit.notes:
         say(note)
     say("Sizes: " + ", ".join(f"{name} {width}×{height}" for name, (width, height) in audit.sizes.items()) + ".")
-    say(f"The largest class is {audit.imbalance:.1f} times the smallest.\n")
+    say(f"The largest class is {audit.imbalance:.1f} times the smallest.", "")
     rows = [
         [name, *(f"{n:,}" for n in (*by_split.values(), sum(by_split.values())))]
         for name, by_split in audit.by_class.items()
@@ -79,14 +79,14 @@ def _print(audit: Audit) -> None:
         details = group.labels if group.conflicting else group.splits
         named = some([f"{path} ({detail})" for path, detail in zip(group.paths, details, strict=True)], 4)
         title = list(sections)[0 if group.conflicting else 1 if group.across_splits else 2]
-        sections[title].append(f"{'identical' if group.exact else 'alike'}: {named}")
+        sections[title].append(f"{group.kind}: {named}")
     for title, lines in sections.items():
         _listed(title, lines)
     _listed("Odd sizes and shapes", [f"{item.path}: {item.reason}" for item in audit.outliers])
     if audit.refusal:
-        say(f"\nTraining would stop: {audit.refusal}")
+        say("", f"Training would stop: {audit.refusal}")
     elif not (audit.skipped or audit.duplicates or audit.outliers):
-        say("\nNo unreadable files, duplicates or outliers.")
+        say("", "No unreadable files, duplicates or outliers.")
 
 
 @app.command()

@@ -14,7 +14,15 @@ from vision_cli.errors import VisionError
 from vision_cli.spec import MODEL, SWEEP, Options, flag_of
 
 Command = Callable[..., None]
-_METAVARS = {"data": "PATH", "init": "MODEL", "split": "A/B/C", "rename_class": "OLD=NEW", "time_limit": "TIME"}
+_METAVARS = {
+    "data": "PATH",
+    "init": "MODEL",
+    "split": "A/B/C",
+    "split_from": "RUN",
+    "group_by": "RULE",
+    "rename_class": "OLD=NEW",
+    "time_limit": "TIME",
+}
 
 
 def bare_type(field: FieldInfo) -> Any:

@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shlex
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from vision_cli.errors import VisionError
+from vision_cli.errors import VisionError, one_line, quoted
 
 if TYPE_CHECKING:
     from vision_cli.client import Client
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NUMBER = re.compile(r"[-+]?[\d,.]+(e[-+]?\d+)?%?( ± .*)?|-")
 _COLOURS = {
     "succeeded": "green",
@@ -40,21 +38,17 @@ def client() -> Client:
     return Client()
 
 
-def safe(text: object) -> str:
-    """Control characters could rewrite the screen, so they are shown as escapes."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+def say(*lines: object) -> None:
+    """Only a further argument starts a new line, so that no name can forge one."""
+    print("\n".join(map(one_line, lines)), flush=True)
 
 
-def say(text: object = "") -> None:
-    print(safe(text), flush=True)
-
-
-def tell(text: object) -> None:
-    print(safe(text), file=sys.stderr, flush=True)
+def tell(*lines: object) -> None:
+    print("\n".join(map(one_line, lines)), file=sys.stderr, flush=True)
 
 
 def command(*words: object) -> str:
-    return shlex.join(["vision-cli", *map(str, words)])
+    return quoted("vision-cli", *words)
 
 
 def size(count: float) -> str:
@@ -92,7 +86,7 @@ def print_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
             return value
         # A spreadsheet would run these as formulas.
         formula = value.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]?\d+(\.\d+)?", value)
-        return "'" * formula + safe(value)
+        return "'" * formula + "\n".join(map(one_line, value.split("\n")))
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(cell, header))
@@ -103,9 +97,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Aligned columns that are never cut or wrapped, so that paths and names can be copied."""
     from rich.cells import cell_len
 
-    cells = [
-        ["-" if v is None else safe(v).replace("\n", " ").replace("\t", " ") for v in row] for row in [header, *rows]
-    ]
+    cells = [["-" if v is None else one_line(v).replace("\t", " ") for v in row] for row in [header, *rows]]
     columns = list(zip(*cells, strict=True))
     widths = [max(map(cell_len, column)) for column in columns]
     numeric = [all(map(_NUMBER.fullmatch, filter(None, column[1:]))) and any(column[1:]) for column in columns]
@@ -154,6 +146,6 @@ def progress_line(*, plain: bool = False) -> Iterator[Progress]:
                 bar.remove_task(task)
                 task, shown = bar.add_task("", total=total or None, completed=done), phase
             counted = f" {done:,}" if done and not total else ""
-            bar.update(task, description=safe(phase[:1].upper() + phase[1:] + counted), completed=done)
+            bar.update(task, description=one_line(phase[:1].upper() + phase[1:] + counted), completed=done)
 
         yield update

@@ -1,6 +1,5 @@
 """`vision-cli plugins`."""
 
-import shlex
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +9,7 @@ import typer
 
 from vision_cli.cli.flags import pairs, type_name
 from vision_cli.cli.output import AsJson, command, print_json, print_table, say
-from vision_cli.errors import VisionError
+from vision_cli.errors import VisionError, quoted
 
 app = typer.Typer(help="List, inspect, write and check plugins.", no_args_is_help=True)
 
@@ -74,7 +73,7 @@ def show(
 
 
 def _print(about: dict[str, Any]) -> None:
-    say(f"{about['name']} ({about['kind']}): {about['summary']}\n")
+    say(f"{about['name']} ({about['kind']}): {about['summary']}", "")
     if about["options"]:
         rows = ([o["name"], o["type"], "required" if o["required"] else o["default"]] for o in about["options"])
         print_table([f"Option ({'-P' if about['kind'] == 'model' else '-D'})", "Type", "Default"], rows)
@@ -115,7 +114,7 @@ def new(
     data = ["--data", "./photos"] if kind == "dataset" else []
     chosen = ["--plugin", name] if kind == "model" else ["--plugin", "resnet_small", "--dataset", name, *data]
     say(f"Wrote ./{name}. The plugin is in {files[1]}. Next:")
-    say(f"  {shlex.join([sys.executable, '-m', 'pip', 'install', '-e', f'./{name}'])}")
+    say(f"  {quoted(sys.executable, '-m', 'pip', 'install', '-e', f'./{name}')}")
     say(f"  {command('plugins', 'check', name, *data)}")
     return say(f"  {command('submit', 'train', *chosen)}")
 

@@ -16,6 +16,7 @@ from vision_cli.cli.output import (
     print_json,
     print_json_list,
     print_table,
+    progress_line,
     say,
     tell,
 )
@@ -25,6 +26,7 @@ from vision_cli.errors import VisionError, plural
 from vision_cli.reports.formats import data_name, duration, percent, shown_metric
 
 if TYPE_CHECKING:
+    from vision_cli.reports.compare import Paired
     from vision_cli.store.records import Run
 
 app = typer.Typer(help="Look at runs, compare them and manage them.", no_args_is_help=True)
@@ -33,7 +35,7 @@ RunArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's id, an alias, or 'latest' for your newest training run.")
 ]
 RunArguments = Annotated[list[str], typer.Argument(metavar="RUN", help="Runs' ids or aliases.")]
-_PAGE = 50
+_PAGE, _CHANGES = 50, 5
 
 
 @app.command("list")
@@ -167,7 +169,7 @@ def show(
     if config:
         print_config(found.config, as_json)
     elif source:
-        print_json(vision.source(run)) if as_json else say(vision.source(run).removesuffix("\n"))
+        print_json(vision.source(run)) if as_json else say(*vision.source(run).removesuffix("\n").split("\n"))
     elif skipped:
         rows = vision.skipped(run)
         print_json(rows) if as_json else print_table(["Path", "Reason"], [list(row.values()) for row in rows])
@@ -234,8 +236,9 @@ def compare(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the settings that differ between runs, beside their scores."""
-    comparison = client().compare(runs, mean_over)
+    """Show the settings that differ between runs, beside their scores. Two runs are scored on the same images."""
+    with progress_line() as progress:
+        comparison = client().compare(runs, mean_over, progress=progress)
     if as_json:
         return print_json(asdict(comparison))
     groups = comparison.groups
@@ -250,7 +253,22 @@ def compare(
     print_table(["Run", *(",".join(map(str, group.runs)) for group in groups)], rows)
     for warning in comparison.warnings:
         say(f"Note: {warning}")
+    if comparison.paired:
+        _print_paired(comparison.paired)
     return None
+
+
+def _print_paired(paired: Paired) -> None:
+    (a, b), scores = paired.runs, list(map(percent, paired.accuracies))
+    say("", f"On the images held out from both, run {a} scores {scores[0]} and run {b} {scores[1]}.", paired.verdict)
+    for note in paired.notes:
+        say(f"Note: {note}")
+    changes = paired.changes
+    if rows := [[kind, c.path, c.label, c.a, c.b] for kind, items in changes.items() for c in items[:_CHANGES]]:
+        say()
+        print_table([f"In run {b}", "Image", "Label", f"Run {a}", f"Run {b}"], rows)
+        totals = ", ".join(f"{len(items):,} {kind}" for kind, items in changes.items() if items)
+        say(f"In all: {totals}.{' --json lists them.' if len(rows) < len(paired.changed) else ''}")
 
 
 @app.command()

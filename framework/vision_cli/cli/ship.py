@@ -28,10 +28,13 @@ def export(
         Literal["safetensors", "onnx"] | None,
         typer.Option("--format", help="safetensors or onnx. By default, the output's ending."),
     ] = None,
+    keep_hashes: Annotated[
+        bool, typer.Option("--keep-hashes", help="Keep a hash of each image that it has seen, to score it elsewhere.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a model to one file, after checking that it predicts what `predict` does."""
-    gap = client().export(model, output, kind)
+    gap = client().export(model, output, kind, keep_hashes=keep_hashes)
     if as_json:
         print_json({"path": str(output), "bytes": output.stat().st_size, "largest_difference": gap})
     else:

@@ -41,7 +41,9 @@ def print_config(config: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(config)
     else:
-        say(tomli_w.dumps({key: value for key, value in config.items() if value not in ({}, [])}).rstrip())
+        # With --init, an empty list of exclusions overrides the model's own.
+        stated = {k: v for k, v in config.items() if v not in ({}, []) or (k == "exclude_class" and "init" in config)}
+        say(*tomli_w.dumps(stated).rstrip().split("\n"))
 
 
 @app.command()
@@ -61,7 +63,7 @@ def train(
     if dry_run:
         with progress_line() as progress:
             resolved, about_data = vision.dry_run(config, progress=progress, **options)
-        tell("\n".join(about_data))
+        tell(*about_data)
         print_config(resolved, as_json)
     else:
         queued(vision, vision.submit_train(config, foreground=foreground, **options), detach, as_json, foreground)

@@ -10,7 +10,7 @@ import typer
 
 from vision_cli.cli.output import command, print_json, print_table, progress_line, say, tell
 from vision_cli.errors import plural, some
-from vision_cli.reports.formats import duration, percent, shown_metric
+from vision_cli.reports.formats import caveats, duration, percent, shown_metric
 
 if TYPE_CHECKING:
     from vision_cli.client import Client
@@ -31,7 +31,7 @@ def follow(client: Client, run_id: int, as_json: bool, *, foreground: bool = Fal
         with progress_line(plain=foreground) as progress:
             for run, texts in client.follow(run_id):
                 for text in texts:
-                    tell(text)
+                    tell(*text.split("\n"))
                 if run.waiting_for != reason:
                     reason, since = run.waiting_for, time.monotonic()
                 if reason not in (None, told) and time.monotonic() - since > _BRIEF_WAIT_SECONDS:
@@ -41,8 +41,9 @@ def follow(client: Client, run_id: int, as_json: bool, *, foreground: bool = Fal
                 progress("stalled" if run.stalled else step["phase"], step["done"], step["total"])
     except KeyboardInterrupt:
         tell(
-            f"\nStopped following. Run {run_id} goes on: `{command('runs', 'watch', run_id)}` follows it again, "
-            f"and `{command('runs', 'cancel', run_id)}` stops it."
+            "",
+            f"Stopped following. Run {run_id} goes on: `{command('runs', 'watch', run_id)}` follows it again, "
+            f"and `{command('runs', 'cancel', run_id)}` stops it.",
         )
         raise typer.Exit(130) from None
     finally:
@@ -53,7 +54,7 @@ def follow(client: Client, run_id: int, as_json: bool, *, foreground: bool = Fal
         tell(f"Run {run.id} {run.ending}")
         raise typer.Exit(1)
     if not as_json:
-        say(f"\nRun {run.id} succeeded in {duration(run.seconds)}.")
+        say("", f"Run {run.id} succeeded in {duration(run.seconds)}.")
         _children(client, run)
         _scores(run)
         _classes(run, always=run.kind == "eval")
@@ -72,6 +73,8 @@ def describe(client: Client, run: Run) -> None:
         "Dataset": " ".join(filter(None, (run.dataset, run.config.get("data")))),
         "Classes": some(run.classes or [], 12),
         "Images": counts,
+        "Split": run.data.get("split_from") and f"kept from run {run.data['split_from']}",
+        "Grouped by": run.data.get("grouped_by"),
         "Submitted": f"{run.created_at.astimezone():%Y-%m-%d %H:%M} by {run.user}",
         "Ran": where and f"{duration(run.seconds)}, {where}, attempt {run.attempt}",
         "Epoch": run.epoch and f"{run.epoch} of {run.config.get('epochs')}",
@@ -86,7 +89,7 @@ def describe(client: Client, run: Run) -> None:
     _scores(run)
     _classes(run, always=True)
     if run.error:
-        say(f"\nError: {run.error}")
+        say("", f"Error: {run.error}")
     _ending(run)
 
 
@@ -127,7 +130,7 @@ def _fields(facts: dict[str, Any]) -> None:
 def _curves(history: list[dict[str, float]]) -> None:
     if len(history) < 2:
         return
-    say("\nBy epoch")
+    say("", "By epoch")
     for name in ("train_loss", "val_loss", "train_accuracy", "val_accuracy"):
         if values := [epoch[name] for epoch in history if name in epoch]:
             first, last = shown_metric(name, values[0]), shown_metric(name, values[-1])
@@ -153,7 +156,11 @@ def _scores(run: Run) -> None:
         text += f", balanced {percent(balanced)}" + (f", top-5 {percent(top5)}" if top5 is not None else "")
         if split == "cv":
             text += f"; folds {percent(run.metrics['cv_accuracy_mean'])} ± {percent(run.metrics['cv_accuracy_std'])}"
+        if run.data.get("overlap_unknown"):
+            text += "; overlap unknown"
         _fields({f"{'CV' if split == 'cv' else split.capitalize()} accuracy": text})
+        for caveat in caveats(run, split):
+            say(f"  {'':<15} {caveat}")
     if run.scored_splits == ["val"] and run.kind != "eval" and run.parent_id is None and not run.config.get("freeze"):
         say("  There is no test set. Validation chose the checkpoint, so its score runs a little high.")
 
@@ -166,7 +173,7 @@ def _classes(run: Run, *, always: bool) -> None:
         if not always and max(sizes) < 10 * min(sizes):
             return
         if len(rows) > _MOST_CLASS_ROWS:
-            say(f"\nThe {_MOST_CLASS_ROWS} classes with the lowest recall. --json has all {len(rows):,}.")
+            say("", f"The {_MOST_CLASS_ROWS} classes with the lowest recall. --json has all {len(rows):,}.")
             rows = sorted(rows, key=lambda row: (not row["support"], row["recall"]))[:_MOST_CLASS_ROWS]
         say()
         print_table(

@@ -1,18 +1,22 @@
 """What is wrong with a dataset, found without training."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from vision_cli.data.cache import Cache
-from vision_cli.data.catalog import NO_SPLIT, Catalog, refuse_unreadable, scan
-from vision_cli.data.dataset import split_catalog
+from vision_cli.data.catalog import Catalog, refuse_unreadable, scan
+from vision_cli.data.copies.search import thumbnail_rule
+from vision_cli.data.dataset import Origin
 from vision_cli.data.decode import DecodeRule
 from vision_cli.data.index import look_up
+from vision_cli.data.keeping import History
 from vision_cli.data.pixels import PixelStore, load_pixels
 from vision_cli.data.progress import Progress
-from vision_cli.data.similar import similar_pairs
+from vision_cli.data.splitting import split_catalog
+from vision_cli.data.ties import Doubt, Ties, find_ties
 from vision_cli.errors import VisionError
 from vision_cli.spec import SPLITS, TrainSpec
 
@@ -29,6 +33,11 @@ class Duplicates:
     labels: list[str]
     splits: list[str]
     exact: bool
+    sure: bool
+
+    @property
+    def kind(self) -> str:
+        return "identical" if self.exact else "copies" if self.sure else "alike"
 
     @property
     def conflicting(self) -> bool:
@@ -52,6 +61,7 @@ class Audit:
     catalog: Catalog
     pixels: PixelStore
     notes: list[str]
+    origin: Origin
     by_class: dict[str, dict[str, int]]
     skipped: list[dict[str, str]]
     duplicates: list[Duplicates]
@@ -88,83 +98,76 @@ class Audit:
             "imbalance": self.imbalance,
             "sizes": self.sizes,
             "notes": self.notes,
+            "split_from": self.origin.split_from,
+            "grouped_by": self.origin.grouped_by,
             "refusal": self.refusal,
             "skipped": self.skipped,
             "duplicates": [group.paths for group in groups],
             "exact_duplicates": [group.paths for group in groups if group.exact],
+            "lookalikes": [group.paths for group in groups if not group.sure],
             "conflicting_labels": [group.paths for group in groups if group.conflicting],
             "across_splits": [group.paths for group in groups if group.across_splits],
             "outliers": [{"path": item.path, "reason": item.reason} for item in self.outliers],
         }
 
 
-def audit(spec: TrainSpec, cache: Cache, progress: Progress) -> Audit:
+def audit(spec: TrainSpec, history: History, cache: Cache, progress: Progress) -> Audit:
     listed = scan(spec, cache, progress)
     if not len(listed):
         refuse_unreadable(listed, strict=False)
     # The size that resnet_small would ask for, so that a first run finds its pixels in the cache.
     size = max(spec.img_size if "img_size" in spec.model_fields_set else min(listed.side, 64), 16)
-    rule = DecodeRule(size, listed.channels, listed.value_range)
-    pixels, damaged = load_pixels(listed.images.tolist(), listed.digests, rule, cache, progress)
+    rule, thumbnails = DecodeRule(size, listed.channels, listed.value_range), thumbnail_rule(listed.value_range)
+    pixels, damaged = load_pixels(listed.images.tolist(), listed.digests, rule, cache, progress, thumbnails)
     catalog = listed.without(damaged, unreadable=True)
     if not len(catalog):
         refuse_unreadable(catalog, strict=False)
     pixels = pixels.select(look_up(catalog.digests, listed.digests))
+    ties = find_ties(catalog, spec.group_by, cache, progress)
 
     refusal, kept, splits = None, catalog, np.maximum(catalog.given, 0)
+    skipped, counted, origin = catalog.skipped, np.ones(len(catalog), bool), Origin(grouped_by=ties.grouping.by)
     try:
-        dataset = split_catalog(catalog, spec.split, np.empty(0, np.uint64))
-        kept, splits = dataset.catalog, dataset.splits
+        dataset = split_catalog(catalog, ties, spec, history=history)
+        kept, splits, skipped, origin = dataset.catalog, dataset.splits, dataset.skipped, dataset.origin
+        counted = dataset.doubts != Doubt.COPY
         refuse_unreadable(catalog, spec.strict)
     except VisionError as error:
         refusal = str(error)
     table = np.zeros((len(kept.names), len(SPLITS)), np.int64)
-    np.add.at(table, (kept.labels, splits), 1)
+    np.add.at(table, (kept.labels[counted], splits[counted]), 1)
     by_class: dict[str, dict[str, int]] = {
         name: dict(zip(SPLITS, row, strict=True))
         for name, row in zip(kept.names, table.tolist(), strict=True)
         if any(row)
     }
+    side_of = {path: SPLITS[split] for path, split in zip(kept.ids.tolist(), splits.tolist(), strict=True)}
+    duplicates, left_out = _duplicates(catalog, ties, side_of), [item._asdict() for item in skipped]
+    return Audit(spec, catalog, pixels, kept.notes, origin, by_class, left_out, duplicates, _outliers(catalog), refusal)
 
-    side_of = dict(zip(kept.ids.tolist(), splits.tolist(), strict=True))
-    groups = []
-    for rows in _same_pictures(catalog, pixels, progress):
-        paths = catalog.ids[rows].tolist()
-        # A training copy of a held-out image is left out, but the user should hear that the splits overlap.
-        sides = [side_of.get(path, int(catalog.given[row])) for path, row in zip(paths, rows, strict=True)]
-        groups.append(
-            Duplicates(
-                rows,
-                paths,
-                [catalog.names[label] for label in catalog.labels[rows]],
-                [LEFT_OUT if side == NO_SPLIT else SPLITS[side] for side in sides],
-                exact=len(set(catalog.facts["digest"][rows].tolist())) == 1,
-            )
+
+def _duplicates(catalog: Catalog, ties: Ties, side_of: Mapping[str, str]) -> list[Duplicates]:
+    sets, sure_sets, members = ties.sets(), ties.sets(sure=True), dict[int, list[int]]()
+    for row in np.flatnonzero(np.bincount(sets)[sets] > 1).tolist():
+        members.setdefault(int(sets[row]), []).append(row)
+    found = [
+        Duplicates(
+            rows,
+            catalog.ids[rows].tolist(),
+            [catalog.names[label] for label in catalog.labels[rows]],
+            [side_of.get(path, LEFT_OUT) for path in catalog.ids[rows]],
+            exact=len(set(ties.picture_of[rows].tolist())) == 1,
+            sure=len(set(sure_sets[rows].tolist())) == 1,
         )
-    groups.sort(key=lambda group: (not group.conflicting, not group.across_splits))
-    skipped = [item._asdict() for item in kept.skipped]
-    return Audit(spec, catalog, pixels, kept.notes, by_class, skipped, groups, _outliers(catalog), refusal)
+        for rows in members.values()
+    ]
+    return sorted(found, key=lambda group: (not group.conflicting, not group.across_splits))
 
 
 def _aspects(catalog: Catalog) -> Any:
     """The longer side over the shorter, which a rotation by EXIF leaves alone."""
     width, height = catalog.facts["width"], catalog.facts["height"]
     return np.maximum(width, height) / np.minimum(width, height)
-
-
-def _same_pictures(catalog: Catalog, pixels: PixelStore, progress: Progress) -> list[list[int]]:
-    _, firsts, copy_of = np.unique(catalog.digests, return_index=True, return_inverse=True)
-    leader = firsts[copy_of]
-    pairs = similar_pairs(pixels, np.sort(firsts), _aspects(catalog), progress)
-    while len(pairs) and (leader[pairs[:, 0]] != leader[pairs[:, 1]]).any():
-        ends = np.sort(leader[pairs], axis=1)
-        np.minimum.at(leader, ends[:, 1], ends[:, 0])
-        while (leader != leader[leader]).any():
-            leader = leader[leader]
-    groups: dict[int, list[int]] = {}
-    for row in np.flatnonzero(np.bincount(leader)[leader] > 1).tolist():
-        groups.setdefault(int(leader[row]), []).append(row)
-    return list(groups.values())
 
 
 def _outliers(catalog: Catalog) -> list[Outlier]:

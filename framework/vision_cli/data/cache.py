@@ -14,6 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 if TYPE_CHECKING:  # Reader processes import this module, and start sooner without pydantic.
     from vision_cli.settings import Settings
 
@@ -66,6 +69,20 @@ class Cache:
         finally:
             _remove(scratch)
             os.close(descriptor)
+
+    def load_array(self, key: str) -> NDArray[Any] | None:
+        """None if it is missing or damaged. The zip format checks a CRC."""
+        with suppress(Exception), open(hold(self.path("index", f"{key[:32]}.npz")), "rb") as file:
+            array: NDArray[Any] = np.load(file)["array"]
+            return array
+        return None
+
+    def save_array(self, key: str, array: NDArray[Any]) -> None:
+        # A full disk costs only the next run's time.
+        with suppress(OSError), self.building("index") as scratch:
+            with open(scratch, "wb") as file:
+                np.savez(file, array=array)
+            scratch.rename(self.path("index", f"{key[:32]}.npz"))
 
     def entries(self) -> list[Entry]:
         """Every entry, least recently used first."""

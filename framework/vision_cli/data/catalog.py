@@ -19,9 +19,9 @@ from vision_cli.data.files import split_named
 from vision_cli.data.index import inspect_all
 from vision_cli.data.progress import Progress
 from vision_cli.data.sources import local_root
-from vision_cli.errors import VisionError, did_you_mean, plural, some, storable
+from vision_cli.errors import VisionError, did_you_mean, plural, quoted, some, storable
 from vision_cli.registry import discovery
-from vision_cli.registry.contracts import Note, Plugin, Sample, Skipped
+from vision_cli.registry.contracts import GroupHint, Note, Plugin, Sample, Skipped
 from vision_cli.registry.options import asks_for, call, resolve_options
 from vision_cli.spec import SPLITS, DataSpec
 
@@ -46,6 +46,7 @@ class Catalog:
     notes: list[str]
     skipped: list[Skipped]
     unreadable: list[tuple[Skipped, int]]  # With the split that each was given.
+    hints: list[GroupHint]
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -73,12 +74,19 @@ class Catalog:
         deep_ones = self.facts[~np.isnan(self.facts["low"])]
         if not len(deep_ones):
             return None
-        return deep.range_for(float(deep_ones["low"].min()), float(deep_ones["high"].max()))
+        return deep.shared_range(deep_ones["low"], deep_ones["high"])
 
     def targets(self, classes: list[str]) -> NDArray[np.int64]:
         """Each sample's position among these classes, matched by name, or -1."""
         position = {name: index for index, name in enumerate(classes)}
         return np.array([position.get(name, -1) for name in self.names], np.int64)[self.labels]
+
+    def rows_of(self, ids: list[str]) -> NDArray[np.int64]:
+        row_of = {name: row for row, name in enumerate(self.ids.tolist())}
+        return np.array([row_of[name] for name in ids], np.int64)
+
+    def noting(self, *notes: str) -> Catalog:
+        return replace(self, notes=[*self.notes, *notes])
 
     def select(self, rows: NDArray[Any]) -> Catalog:
         columns = ("ids", "images", "labels", "given", "groups", "facts")
@@ -122,12 +130,17 @@ def scan(
     plugin, root = _open(spec, cache, progress, plugin)
     options = resolve_options(plugin, spec.dataset_options)
     try:
-        samples, skipped, notes = _collect(plugin, options, root, progress)
+        samples, skipped, notes, hints = _collect(plugin, options, root, progress)
     except VisionError as error:  # An archive or a URL goes by the user's name for it, not by the cache's.
         error.args = (str(error).replace(str(root), spec.data) if spec.data else str(error),)
         raise
     ids, images = _ids(samples, root), np.fromiter((s.image for s in samples), object, len(samples))
 
+    if missing := [name for name, sample in zip(ids, samples, strict=True) if sample.label != sample.label]:
+        raise VisionError(
+            f"The dataset '{plugin.name}' gives NaN as the label of {some(missing, 3)}. Give a class, or None to "
+            "leave an image out."
+        )
     name_of = remember(class_name)
     texts = [name_of(sample.label) for sample in samples]
     found = set(texts)
@@ -137,7 +150,8 @@ def scan(
         hint = did_you_mean(name, found) or f" The classes are {some(sorted(found), 12)}."
         raise VisionError(f"There is no class '{name}' to exclude or rename.{hint}")
     notes += [
-        f"'{old}' counts as '{new}', as in the model's training. To undo that: --rename-class \"{old}={old}\""
+        f"'{old}' counts as '{new}', as in the model's training. To undo that: "
+        + quoted("--rename-class", f"{old}={old}")
         for old, new in old_renames.items()
         if old in found and old not in renames
     ]
@@ -163,6 +177,7 @@ def scan(
         notes,
         skipped,
         [],
+        hints,
     ).without({row: reason_for[text] for row, text in enumerate(texts) if text in reason_for})
     kept = catalog.ids.tolist()
     catalog = catalog.select(np.array(sorted(range(len(kept)), key=kept.__getitem__), np.int64))
@@ -214,8 +229,8 @@ def _split_code(split: str | None) -> int:
 
 def _collect(
     plugin: Plugin, options: dict[str, Any], root: Path | None, progress: Progress
-) -> tuple[list[Sample], list[Skipped], list[str]]:
-    samples, skipped, notes = [], [], []
+) -> tuple[list[Sample], list[Skipped], list[str], list[GroupHint]]:
+    samples, skipped, notes, hints = [], [], [], []
     progress("listing", 0, 0)
     for item in call(plugin, options, root=root):
         if isinstance(item, Sample):
@@ -226,11 +241,13 @@ def _collect(
             skipped.append(item)
         elif isinstance(item, Note):
             notes.append(item.text)
+        elif isinstance(item, GroupHint):
+            hints.append(item)
         else:
             raise VisionError(
                 f"The dataset '{plugin.name}' yielded a {type(item).__name__}. Yield Sample(image, label)."
             )
-    return samples, skipped, notes
+    return samples, skipped, notes, hints
 
 
 def _ids(samples: list[Sample], root: Path | None) -> list[str]:
@@ -256,22 +273,25 @@ def _look_alikes(classes: list[str]) -> list[str]:
         by_key.setdefault(re.sub(r"[\s_]|\.$", "", unicodedata.normalize("NFKC", name).casefold()), []).append(name)
     return [
         f"The classes {' and '.join(map(repr, alike))} look alike but are kept apart. "
-        f'To merge them: --rename-class "{alike[1]}={alike[0]}"'
+        f"To merge them: {quoted('--rename-class', f'{alike[1]}={alike[0]}')}"
         for alike in by_key.values()
         if len(alike) > 1
     ]
 
 
 def _lost_contrast(catalog: Catalog) -> list[str]:
-    """Whether a very bright file is a burnt-in marker or the very thing to learn, only its owner knows."""
+    """Whether very bright files are faults or the very thing to learn, only their owner knows."""
     if (scale := catalog.value_range) is None:
         return []
-    spans = catalog.facts["high"] - catalog.facts["low"]
-    levels = round(255 * float(np.nanmedian(spans)) / (scale[1] - scale[0]))
-    if levels >= _FEW_LEVELS:
-        return []
-    return [
-        f"All deep images share the scale {scale[0]:g} to {scale[1]:g}, which leaves a typical one only "
-        f"{plural(levels, 'level')} of 255. {catalog.ids[np.nanargmax(spans)]} has the widest values. If a marker "
-        "or a fault causes them, clip or remove such files."
-    ]
+    low, high = catalog.facts["low"], catalog.facts["high"]
+    shared, notes = f"All deep images share the scale {scale[0]:g} to {scale[1]:g}", []
+    if beyond := catalog.ids[(low < scale[0]) | (high > scale[1])].tolist():
+        notes.append(f"{shared}. So that they keep their contrast, values beyond it are clipped in {some(beyond, 3)}.")
+    levels = round(255 * float(np.nanmedian(high - low)) / (scale[1] - scale[0]))
+    if levels < _FEW_LEVELS:
+        notes.append(
+            f"{shared}, which leaves a typical one only {plural(levels, 'level')} of 255. "
+            f"{catalog.ids[np.nanargmax(high - low)]} has the widest values. If a marker or a fault causes them, "
+            "clip or remove such files."
+        )
+    return notes

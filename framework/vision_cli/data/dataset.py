@@ -1,35 +1,62 @@
-"""A catalog made ready for a run: its classes, its split, and the rules that keep held-out scores honest."""
+"""A catalog made ready for a run: its classes, and each image's side of the split."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vision_cli.data.catalog import NO_SPLIT, Catalog
-from vision_cli.data.split import TEST, TRAIN, VAL, Codes, deal_folds, stratify, units_of
-from vision_cli.errors import VisionError, plural, some
-from vision_cli.registry.contracts import DataSummary
-from vision_cli.spec import SPLITS, shares_of
+from vision_cli.data.catalog import Catalog
+from vision_cli.data.keeping import SIDES
+from vision_cli.data.split import TEST, TRAIN, VAL, Codes, deal_folds
+from vision_cli.data.ties import Digests, Doubt
+from vision_cli.errors import VisionError, one_line, plural, some
+from vision_cli.registry.contracts import DataSummary, Skipped
+from vision_cli.spec import SPLITS
 
-DEFAULT_SPLIT = "70/15/15"
-CARVED_SHARE, CARVED_MOST = 0.15, 5000
+
+@dataclass(frozen=True)
+class Origin:
+    """What a run records of how its split came about."""
+
+    split_from: int | None = None
+    grouped_by: str | None = None
+    overlap_unknown: bool = False
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """`sides` is what later runs keep: each image's side before any pooling for folds, also of images since removed."""
+
     catalog: Catalog
     classes: list[str]
     targets: Codes
     splits: Codes
+    units: Digests
+    doubts: Codes
+    origin: Origin = Origin()
+    sides: NDArray[np.void] = field(default_factory=lambda: np.empty(0, SIDES))
 
     def rows(self, split: int) -> Codes:
-        return np.flatnonzero(self.splits == split)
+        """Held-out copies of images that the model sees are not among them."""
+        return np.flatnonzero((self.splits == split) & (self.doubts != Doubt.COPY))
 
-    def rows_of(self, ids: list[str]) -> Codes:
-        row_of = {name: row for row, name in enumerate(self.catalog.ids.tolist())}
-        return np.array([row_of[name] for name in ids], np.int64)
+    def copies(self, split: int) -> Codes:
+        return np.flatnonzero((self.splits == split) & (self.doubts == Doubt.COPY))
+
+    def noting(self, *notes: str) -> Dataset:
+        return replace(self, catalog=self.catalog.noting(*notes))
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """All that is neither trained on nor in a headline score."""
+        reasons = {VAL: "a copy of a training image", TEST: "a copy of a training or validation image"}
+        return self.catalog.skipped + [
+            Skipped(name, f"{reason}, so not in the {SPLITS[split]} score")
+            for split, reason in reasons.items()
+            for name in self.catalog.ids[self.copies(split)]
+        ]
 
     @property
     def summary(self) -> DataSummary:
@@ -49,10 +76,11 @@ class Dataset:
         counts = {name: len(self.rows(code)) for code, name in enumerate(SPLITS)}
         return {
             "classes": self.classes,
-            "counts": counts | {"skipped": len(self.catalog.skipped)},
+            "counts": counts | {"skipped": len(self.skipped)},
             "notes": self.catalog.notes,
             "fingerprint": self.fingerprint(),
             "split_fingerprints": {name: self.fingerprint(i) for i, name in enumerate(SPLITS) if counts[name]},
+            **vars(self.origin),
         }
 
     def in_words(self) -> list[str]:
@@ -63,121 +91,34 @@ class Dataset:
             *self.catalog.notes,
         ]
         by_reason: dict[str, list[str]] = {}
-        for item in self.catalog.skipped:
+        for item in self.skipped:
             by_reason.setdefault(item.reason.partition(":")[0], []).append(item.path)
         lines += [f"Left out {len(paths):,} ({why}): {some(paths, 3)}." for why, paths in by_reason.items()][:10]
-        return lines
+        return list(map(one_line, lines))
 
 
-def split_catalog(catalog: Catalog, split: str | None, seen: NDArray[np.uint64]) -> Dataset:
-    """Split for training. `seen` holds the digests of images that the starting weights were trained on."""
-    if split is None and (catalog.given != NO_SPLIT).any():
-        catalog = _without_leaks(catalog, seen)
-        splits, note = _given_split(catalog, seen)
-    else:
-        _need_two_classes(catalog.classes)
-        units, trained = units_of(catalog.digests, catalog.groups), np.isin(catalog.digests, seen)
-        splits = stratify(units, catalog.labels, shares_of(split or DEFAULT_SPLIT), trained)
-        note = f"Split {split or DEFAULT_SPLIT} within each class."
-        if trained.any():
-            note += f" The {plural(int(trained.sum()), 'image')} that --init was trained on stay in train."
-    if VAL not in splits:
-        raise VisionError(
-            "No image is left for validation. At least one class needs two different images, from different "
-            "groups, and one of them new to any --init model."
-        )
-    classes = catalog.classes
-    targets = catalog.targets(classes)
-    notes = [*catalog.notes, note, *_warnings(catalog, classes, targets, splits)]
-    return Dataset(replace(catalog, notes=notes), classes, targets, splits)
-
-
-def for_folds(dataset: Dataset, count: int, fold: int | None, seen: NDArray[np.uint64]) -> Dataset:
-    """Pool train and val. Then hold one fold out in place of both val and test, or none, for the refit."""
-    catalog, pooled = dataset.catalog, dataset.splits != TEST
-    units = units_of(catalog.digests, catalog.groups)
-    free = pooled & ~np.isin(units, units[np.isin(catalog.digests, seen)])
-    if (available := len(np.unique(units[free]))) < count:
+def pooled(dataset: Dataset, count: int, seen: Digests) -> Dataset:
+    """Train and val as one training set, for the folds to divide and the refit to train on."""
+    in_test = dataset.splits == TEST
+    dataset = replace(dataset, splits=np.where(in_test, TEST, TRAIN), doubts=dataset.doubts * in_test)
+    if (available := len(np.unique(dataset.units[_may_be_held_out(dataset, seen)]))) < count:
         raise VisionError(f"{count} folds need as many different images or groups, and there are {available}.")
-    if fold is None:
-        note = f"Train and val are pooled, and divided into {count} folds."
-        return replace(
-            dataset, catalog=replace(catalog, notes=[*catalog.notes, note]), splits=np.where(pooled, TRAIN, TEST)
-        )
-    splits = np.full(len(pooled), TRAIN)
-    splits[np.flatnonzero(free)[deal_folds(units[free], dataset.targets[free], count) == fold - 1]] = VAL
-    catalog = replace(
-        catalog.select(pooled), notes=[f"Fold {fold} of {count} is held out, and the last epoch is kept."]
-    )
-    return Dataset(catalog, dataset.classes, dataset.targets[pooled], splits[pooled])
+    return dataset.noting(f"Train and val are pooled, and divided into {count} folds.")
 
 
-def _need_two_classes(classes: list[str]) -> None:
-    if len(classes) < 2:
-        found = f"only one class, '{classes[0]}'" if classes else "no images"
-        raise VisionError(
-            f"The training data has {found}. Expected two or more classes, such as "
-            "photos/cats/1.jpg and photos/dogs/2.jpg."
-        )
-
-
-def _without_leaks(catalog: Catalog, seen: NDArray[np.uint64]) -> Catalog:
-    def leave_out(rows: NDArray[np.bool_], reason: str) -> Catalog:
-        return catalog.without(dict.fromkeys(np.flatnonzero(rows).tolist(), reason))
-
-    held_out = catalog.given > TRAIN
-    catalog = leave_out(held_out & np.isin(catalog.digests, seen), "the --init model was trained on it")
-    held_out = catalog.given > TRAIN
-    copies = ~held_out & np.isin(catalog.digests, catalog.digests[held_out])
-    catalog = leave_out(copies, "identical to a held-out image, so not trained on")
-    trained = np.unique(catalog.labels[catalog.given <= TRAIN])
-    _need_two_classes([catalog.names[label] for label in trained])
-    strangers = np.flatnonzero(~np.isin(catalog.labels, trained)).tolist()
-    return catalog.without(
-        {row: f"class '{catalog.names[catalog.labels[row]]}' has no training images" for row in strangers}
+def one_fold(pool: Dataset, count: int, fold: int, seen: Digests) -> Dataset:
+    """Hold one fold of a pooled dataset out, in place of both val and test."""
+    free, kept = np.flatnonzero(_may_be_held_out(pool, seen)), pool.splits == TRAIN
+    splits = np.full(len(kept), TRAIN)
+    splits[free[deal_folds(pool.units[free], pool.targets[free], count) == fold - 1]] = VAL
+    note = f"Fold {fold} of {count} is held out, and the last epoch is kept."
+    catalog = replace(pool.catalog.select(kept), notes=[note])
+    return Dataset(
+        catalog, pool.classes, pool.targets[kept], splits[kept], pool.units[kept], pool.doubts[kept], pool.origin
     )
 
 
-def _given_split(catalog: Catalog, seen: NDArray[np.uint64]) -> tuple[Codes, str]:
-    splits = np.maximum(catalog.given, TRAIN)
-    if VAL in splits:
-        return splits, "The data's own split is used."
-    rows = np.flatnonzero(splits == TRAIN)
-    share = min(CARVED_SHARE, CARVED_MOST / len(rows))
-    digests = catalog.digests[rows]
-    units = units_of(digests, catalog.groups[rows])
-    splits[rows] = stratify(units, catalog.labels[rows], (1 - share, share, 0), np.isin(digests, seen))
-    return splits, f"The data's own split is used, with {share:.0%} of train set aside for validation."
-
-
-def _warnings(catalog: Catalog, classes: list[str], targets: Codes, splits: Codes) -> list[str]:
-    notes = []
-    for code in (VAL, TEST):
-        counts = np.bincount(targets[splits == code], minlength=len(classes))
-        if counts.any() and not counts.all():
-            absent = some([classes[index] for index in np.flatnonzero(counts == 0)])
-            notes.append(f"The {SPLITS[code]} set has no images of: {absent}.")
-    sizes = np.bincount(targets[splits == TRAIN])
-    if sizes.max() >= 10 * sizes.min():
-        notes.append(
-            f"The classes are uneven, from {sizes.min():,} to {sizes.max():,} training images. Judge by "
-            "balanced accuracy, and consider --balance."
-        )
-    if conflicts := _count_mixed(catalog.digests, targets):
-        notes.append(f"Found {plural(conflicts, 'image')} under two labels. `vision-cli data check` names the files.")
-    if shared := len(np.intersect1d(catalog.digests[splits == VAL], catalog.digests[splits == TEST])):
-        notes.append(
-            f"Val and test share {plural(shared, 'image')}. Val chooses the checkpoint, so the test score runs "
-            "high. --split keeps them apart."
-        )
-    grouped = catalog.groups >= 0
-    if straddling := _count_mixed(catalog.groups[grouped], splits[grouped]):
-        notes.append(f"The given split divides {plural(straddling, 'group')}. --split keeps groups whole.")
-    return notes
-
-
-def _count_mixed(keys: NDArray[Any], values: Codes) -> int:
-    """How many keys come with more than one value."""
-    order = np.argsort(keys)
-    keys, values = keys[order], values[order]
-    return len(np.unique(keys[1:][(keys[1:] == keys[:-1]) & (values[1:] != values[:-1])]))
+def _may_be_held_out(pool: Dataset, seen: Digests) -> NDArray[np.bool_]:
+    """A unit is named by its least digest, which may be that of an image outside this data."""
+    tied = pool.units[np.isin(pool.catalog.digests, seen) | np.isin(pool.units, seen)]
+    return (pool.splits == TRAIN) & ~np.isin(pool.units, tied)

@@ -7,7 +7,7 @@ import os
 import stat
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -30,6 +30,7 @@ BACKGROUND = 128
 REDUCING_GAP = 3.0
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
+_DRAFTING_FORMATS = ("JPEG", "MPO", "HEIF")
 _GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -48,6 +49,7 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses at twice this, and wa
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 Pixels = NDArray[np.uint8]
+Box = tuple[float, float, float, float]
 Source = bytes | NDArray[Any]
 
 
@@ -62,6 +64,10 @@ class DecodeRule:
     size: int
     channels: int
     value_range: tuple[float, float] | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.size, self.size, self.channels
 
 
 class Facts(NamedTuple):
@@ -146,27 +152,50 @@ def draft_size(size: int) -> int:
 
 def decode(source: Source, rule: DecodeRule, max_pixels: int = MAX_PIXELS) -> Pixels:
     """The whole picture as a viewer shows it, resized to size×size×channels."""
-    shape = (rule.size, rule.size, rule.channels)
-    if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape == shape:
-        return source
+    return decode_each(source, [rule], max_pixels)[0]
+
+
+def decode_each(source: Source, rules: Sequence[DecodeRule], max_pixels: int = MAX_PIXELS) -> list[Pixels]:
+    """What `decode` gives for each rule, unpacking the file once where that makes no difference.
+
+    The rules must share their `value_range`.
+    """
+    if isinstance(source, np.ndarray) and source.dtype == np.uint8 and {r.shape for r in rules} == {source.shape}:
+        return [source] * len(rules)
     with _reasons(max_pixels):
-        image = _open(source, max_pixels)
-        if not isinstance(image, Image.Image):
-            array = image
-            if array.dtype != np.uint8:
-                usual = None if isinstance(source, bytes) else deep.usual_range(array)
-                array = deep.to_8_bits(array, rule.value_range or usual)
-            image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
+        image = _open_8_bits(source, rules[0].value_range, max_pixels)
         # JPEG can decode at a fraction of its size, and HEIC may hold a smaller copy.
-        drafted = image.draft(None, (draft_size(rule.size),) * 2)
+        box = _draft(image, rules[0])
+        if image.format in _DRAFTING_FORMATS and isinstance(source, bytes):
+            for rule in rules[1:]:
+                other = Image.open(io.BytesIO(source), formats=_FORMATS)
+                if (_draft(other, rule), other.size) != (box, image.size):
+                    return [decode(source, rule, max_pixels) for rule in rules]
         with _one_huge_image_at_a_time if image.width * image.height > _HUGE_PIXELS else nullcontext(), closing(image):
-            small = _flattened(image)
-            if small.size != shape[:2] or drafted:
-                box = drafted[1] if drafted else None
-                small = small.resize(shape[:2], Image.Resampling.BILINEAR, box, reducing_gap=REDUCING_GAP)
-            small = _upright(_as_shown(small, image), image)
-            mode = "L" if rule.channels == 1 else "RGB"
-            return np.asarray(small if small.mode == mode else small.convert(mode)).reshape(shape)
+            flat = _flattened(image)
+            return [_resized(flat, box, image, rule) for rule in rules]
+
+
+def _open_8_bits(source: Source, value_range: tuple[float, float] | None, max_pixels: int) -> Image.Image:
+    opened = _open(source, max_pixels)
+    if isinstance(opened, Image.Image):
+        return opened
+    if opened.dtype != np.uint8:
+        usual = None if isinstance(source, bytes) else deep.usual_range(opened)
+        opened = deep.to_8_bits(opened, value_range or usual)
+    return Image.fromarray(opened[..., 0] if opened.shape[2] == 1 else opened)
+
+
+def _draft(image: Image.Image, rule: DecodeRule) -> Box | None:
+    drafted = image.draft(None, (draft_size(rule.size),) * 2)
+    return drafted[1] if drafted else None
+
+
+def _resized(flat: Image.Image, box: Box | None, original: Image.Image, rule: DecodeRule) -> Pixels:
+    if flat.size != rule.shape[:2] or box:
+        flat = flat.resize(rule.shape[:2], Image.Resampling.BILINEAR, box, reducing_gap=REDUCING_GAP)
+    small, mode = _upright(_as_shown(flat, original), original), "L" if rule.channels == 1 else "RGB"
+    return np.asarray(small if small.mode == mode else small.convert(mode)).reshape(rule.shape)
 
 
 @contextmanager

@@ -101,6 +101,14 @@ def range_for(low: float, high: float) -> tuple[float, float]:
     return math.floor(low / step) * step, math.ceil(high / step) * step
 
 
+def shared_range(lows: NDArray[Any], highs: NDArray[Any]) -> tuple[float, float]:
+    """One range for many images. A stray few that would more than double it are not counted."""
+    few = min(max(1, len(lows) // 100), (len(lows) - 1) // 3)
+    low, high = np.sort(lows)[few], np.sort(highs)[-1 - few]
+    usual = (lows >= low - (high - low)) & (highs <= high + (high - low)) if high > low else np.ones(len(lows), bool)
+    return range_for(float(lows[usual].min()), float(highs[usual].max()))
+
+
 def usual_range(array: NDArray[Any]) -> tuple[float, float] | None:
     """An array in memory often holds an 8-bit picture, as floats up to 1 or as numbers up to 255."""
     if array.dtype == np.uint16 or not 0 <= array.min() <= array.max() <= 255:

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import filterfalse
@@ -56,14 +57,14 @@ def split_named(name: str) -> SplitName | None:
 
 
 def find_images(root: Path, ignore: Sequence[Path] = ()) -> ImageTree:
-    """Walk a folder, following links but never a loop. Files with odd endings are judged by content."""
+    """Walk a folder, following links but reading no folder twice. Files with odd endings are judged by content."""
     if not (exists(root) and root.is_dir()):
         raise VisionError(
             f"{root} is not a folder. Expected a folder of images, a .zip or .tar archive, or a .csv, .tsv or "
             ".xlsx table."
         )
     tree = ImageTree(root, {}, [])
-    for parts, files in walk(root, ignore):
+    for parts, files in walk(root, ignore, tree.skipped):
         images = []
         for file in files:
             name = file.name
@@ -83,17 +84,26 @@ def find_images(root: Path, ignore: Sequence[Path] = ()) -> ImageTree:
     return tree
 
 
-def walk(root: Path, ignore: Sequence[Path] = ()) -> Iterator[tuple[tuple[str, ...], list[os.DirEntry[str]]]]:
-    """Each folder's parts below the root, and what it holds that is neither a folder nor junk."""
-    # A folder to ignore is treated as one that is already being walked.
-    waiting = [(tuple[str, ...](), {(status.st_dev, status.st_ino) for status in map(os.stat, ignore)})]
-    while waiting:
-        parts, above = waiting.pop()
+def walk(
+    root: Path, ignore: Sequence[Path] = (), repeated: list[Skipped] | None = None
+) -> Iterator[tuple[tuple[str, ...], list[os.DirEntry[str]]]]:
+    """Each folder's parts below the root, and what it holds that is neither a folder nor junk.
+
+    Each folder comes once. Further links to it are added to `repeated`.
+    """
+    visited = {(status.st_dev, status.st_ino) for status in map(os.stat, ignore)}
+    waiting: list[tuple[str, ...]] = [()]
+    links = deque[tuple[str, ...]]()  # Followed last, so that a folder goes by its own name if it has one here.
+    while waiting or links:
+        parts = waiting.pop() if waiting else links.popleft()
         path = root.joinpath(*parts)
         try:
             status = path.stat()
-            if (identity := (status.st_dev, status.st_ino)) in above:
+            if (identity := (status.st_dev, status.st_ino)) in visited:
+                if repeated is not None and path.is_symlink():
+                    repeated.append(Skipped("/".join(parts), "a link to a folder that is read already"))
                 continue
+            visited.add(identity)
             with os.scandir(path) as listing:
                 entries = sorted(
                     (entry for entry in listing if not _JUNK.fullmatch(entry.name)), key=attrgetter("name")
@@ -102,9 +112,13 @@ def walk(root: Path, ignore: Sequence[Path] = ()) -> Iterator[tuple[tuple[str, .
             # Passing over it could lose a whole class.
             raise VisionError(f"Cannot read the folder {path}: {error.strerror}.") from None
         yield parts, list(filterfalse(_is_folder, entries))
-        for folder in filter(_is_folder, reversed(entries)):
-            if not (folder.is_symlink() and path.resolve().is_relative_to(os.path.realpath(folder))):
-                waiting.append(((*parts, folder.name), above | {identity}))
+        folders = list(filter(_is_folder, entries))
+        waiting += [(*parts, folder.name) for folder in reversed(folders) if not folder.is_symlink()]
+        links += [
+            (*parts, folder.name)
+            for folder in folders
+            if folder.is_symlink() and not path.resolve().is_relative_to(os.path.realpath(folder))
+        ]
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

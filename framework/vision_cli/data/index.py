@@ -4,14 +4,13 @@ import hashlib
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vision_cli.data import decode
-from vision_cli.data.cache import Cache, hold
+from vision_cli.data.cache import Cache
 from vision_cli.data.parallel import spread_images
 from vision_cli.data.progress import Progress
 
@@ -56,11 +55,10 @@ def inspect_all(
     images: Sequence[Any], key: str, cache: Cache, progress: Progress
 ) -> tuple[NDArray[Any], dict[int, str]]:
     """The facts of each image, and the reason for each that is unreadable. `key` names the dataset."""
-    name = hashlib.sha256(os.fsencode(f"{decode.RULE_VERSION}{key}")).hexdigest()[:32]
-    path = cache.path("index", f"{name}.npy")
-    known = np.empty(0, _RECORD)
-    with suppress(OSError, ValueError, EOFError), open(hold(path), "rb") as file:
-        known = np.load(file)
+    name = hashlib.sha256(os.fsencode(f"{decode.RULE_VERSION}{key}")).hexdigest()
+    known = cache.load_array(name)
+    if known is None:
+        known = np.empty(0, _RECORD)
 
     settled = time.time_ns() - _SETTLED_NANOSECONDS
     records = np.zeros(len(images), _RECORD)
@@ -78,10 +76,5 @@ def inspect_all(
             facts[row] = result
 
     if records["stamp"][new].any():
-        # A full disk costs only the next run's time.
-        with suppress(OSError), cache.building("index") as scratch, open(scratch, "wb") as out:
-            np.save(out, records[records["stamp"] != 0])
-            out.flush()
-            os.fsync(out.fileno())
-            scratch.rename(path)
+        cache.save_array(name, records[records["stamp"] != 0])
     return facts.copy(), unreadable

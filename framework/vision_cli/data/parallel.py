@@ -22,9 +22,18 @@ _TRIAL_ITEMS = 32
 _FILES = (str, os.PathLike, Skipped)
 
 
+def in_threads[Item, Result](
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
+) -> Iterator[Result]:
+    """Like map, in order and in bounded memory, for work that lets go of the GIL."""
+    threads = threads or min(usable_cores(), 32)
+    with ThreadPoolExecutor(threads) as pool:
+        yield from pool.map(work, items, buffersize=4 * threads)
+
+
 def spread[Result](work: Callable[..., Result], *columns: Iterable[Any]) -> Iterator[Result]:
     """Like map, in order and in bounded memory. Quick items run inline until they turn out slow."""
-    remaining, threads = zip(*columns, strict=True), min(usable_cores(), 32)
+    remaining = zip(*columns, strict=True)
     while True:
         spent, count = 0.0, 0
         for item in islice(remaining, _TRIAL_ITEMS):
@@ -33,7 +42,8 @@ def spread[Result](work: Callable[..., Result], *columns: Iterable[Any]) -> Iter
             spent, count = spent + time.perf_counter() - started, count + 1
             yield result
             if spent > _WORTH_THREADS_SECONDS * _TRIAL_ITEMS:
-                yield from _in_threads(partial(_each, work), islice(remaining, 2048), threads, per_chunk=4)
+                chunks = batched(islice(remaining, 2048), 4, strict=False)
+                yield from chain.from_iterable(in_threads(partial(_each, work), chunks))
                 break
         if not count:
             return
@@ -48,8 +58,9 @@ def spread_images[Result](
     many_files = len(images) >= _WORTH_PROCESSES_FILES and all(isinstance(image, _FILES) for image in images)
     if processes > 1 and many_files and _nearly_all_quick(work, images, *columns):
         with readers(processes) as call:
-            items = zip(images, *columns, strict=True)
-            yield from _in_threads(partial(call, _each, work), items, processes, per_chunk=128)
+            chunks = batched(zip(images, *columns, strict=True), 128, strict=False)
+            for results in in_threads(partial(call, _each, work), chunks, processes):
+                yield from results
     else:
         yield from spread(work, images, *columns)
 
@@ -65,11 +76,3 @@ def _nearly_all_quick(work: Callable[..., object], *columns: Sequence[Any]) -> b
 
 def _each[Result](work: Callable[..., Result], chunk: Sequence[tuple[Any, ...]]) -> list[Result]:
     return [work(*item) for item in chunk]
-
-
-def _in_threads[Result](
-    work: Callable[[Any], list[Result]], items: Iterable[tuple[Any, ...]], threads: int, per_chunk: int
-) -> Iterator[Result]:
-    with ThreadPoolExecutor(threads) as pool:
-        chunks = batched(items, per_chunk, strict=False)
-        yield from chain.from_iterable(pool.map(work, chunks, buffersize=4 * threads))

@@ -3,42 +3,30 @@
 import numpy as np
 from numpy.typing import NDArray
 
-TRAIN, VAL, TEST = 0, 1, 2
+FREE, TRAIN, VAL, TEST = -1, 0, 1, 2
 Codes = NDArray[np.int64]
 
 
-def units_of(digests: NDArray[np.uint64], groups: Codes) -> NDArray[np.uint64]:
-    """Join identical images and members of a group (-1 is none). A unit is named by its least digest."""
-    units = digests.copy()
-    grouped = np.flatnonzero(groups >= 0)
-    if not len(grouped):
-        return units
-    same_image = np.unique(digests, return_inverse=True)[1]
-    while True:
-        before = units.copy()
-        units[grouped] = _least_within(groups[grouped], units[grouped])
-        units = _least_within(same_image, units)
-        if np.array_equal(units, before):
-            return units
+def components(count: int, links: Codes) -> Codes:
+    """For each of `count` nodes, the least one that 2×N links connect it to."""
+    leaders = np.arange(count)
+    while (ends := np.sort(leaders[links], 0)).size and (ends[0] != ends[1]).any():
+        np.minimum.at(leaders, ends[1], ends[0])
+        while (leaders != leaders[leaders]).any():
+            leaders = leaders[leaders]
+    return leaders
 
 
-def _least_within(sets: Codes, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    least = np.full(sets.max() + 1, np.iinfo(np.uint64).max, np.uint64)
-    np.minimum.at(least, sets, values)
-    return least[sets]
+def stratify(units: NDArray[np.uint64], labels: Codes, shares: tuple[float, float, float], settled: Codes) -> Codes:
+    """Split each class by the shares, keeping units whole and every class in train.
 
-
-def stratify(
-    units: NDArray[np.uint64], labels: Codes, shares: tuple[float, float, float], train_only: NDArray[np.bool_]
-) -> Codes:
-    """Split each class by the shares, keeping units whole and every class in train."""
+    `settled` is the side of each image that already has one, and else FREE. It must not divide a unit.
+    """
     wanted = _wanted(np.bincount(labels), shares)
-    splits = np.full(len(units), -1)
-    splits[np.isin(units, units[train_only])] = TRAIN
-    have = np.zeros_like(wanted)
-    np.add.at(have, (labels[splits == TRAIN], TRAIN), 1)
+    splits, have = settled.copy(), np.zeros_like(wanted)
+    np.add.at(have, (labels[settled != FREE], settled[settled != FREE]), 1)
 
-    free = np.flatnonzero(splits < 0)
+    free = np.flatnonzero(splits == FREE)
     free = free[np.argsort(units[free], kind="stable")]
     _, starts, sizes = np.unique(units[free], return_index=True, return_counts=True)
     joined = np.flatnonzero(sizes > 1)
@@ -60,7 +48,7 @@ def stratify(
 
     for side in (VAL, TEST):
         if shares[side] and side not in splits:
-            _fill_empty(side, splits, units, labels, train_only)
+            _fill_empty(side, splits, units, labels, settled == FREE)
     return splits
 
 
@@ -94,12 +82,10 @@ def _best_side(counts: Codes, have: Codes, wanted: Codes, shares: tuple[float, f
     return int(np.where(np.array(shares) > 0, growth, np.inf).argmin())
 
 
-def _fill_empty(
-    side: int, splits: Codes, units: NDArray[np.uint64], labels: Codes, train_only: NDArray[np.bool_]
-) -> None:
+def _fill_empty(side: int, splits: Codes, units: NDArray[np.uint64], labels: Codes, free: NDArray[np.bool_]) -> None:
     """With a few large groups a side can end up empty. Give it the smallest unit that train can spare."""
     in_train = np.bincount(labels[splits == TRAIN], minlength=labels.max() + 1)
-    movable = (splits == TRAIN) & ~np.isin(units, units[train_only]) & (in_train[labels] > 1)
+    movable = (splits == TRAIN) & free & (in_train[labels] > 1)
     names, sizes = np.unique(units[movable], return_counts=True)
     for name in names[np.argsort(sizes, kind="stable")]:
         classes, counts = np.unique(labels[units == name], return_counts=True)

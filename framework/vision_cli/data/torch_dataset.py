@@ -24,6 +24,11 @@ def samples_from_torch(
     for index in range(len(dataset)):
         label = dataset[index][1]
         if not isinstance(label, str):
+            if not float(label).is_integer() or (names and not 0 <= label < len(names)):
+                raise VisionError(
+                    f"Item {index} of the Dataset has the label {float(label):g}, which is no class's number. Give "
+                    "whole numbers from 0, or names."
+                )
             label = names[int(label)] if names else int(label)
         yield Sample(partial(_image, dataset, index), label, split, id=f"{split or 'all'}/{index:07}")
 

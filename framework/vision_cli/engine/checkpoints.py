@@ -35,7 +35,7 @@ class State:
     best_epoch: int | None = None
     best_merit: tuple[float, float] = (0.0, 0.0)
     best_weights: dict[str, Tensor] = field(default_factory=dict)
-    best_logits: Tensor = field(default_factory=lambda: torch.zeros(0))
+    best_logits: Tensor = field(default_factory=lambda: torch.zeros(0))  # Of val, or a sample of it.
     best_probe: list[float] = field(default_factory=list)
     temperature: float = 1.0
 
@@ -46,7 +46,7 @@ class Saver:
         self.state = State()
         self.parts: Sequence[Any] = []  # Whatever else has a state_dict: optimisers and the loss scaler.
         self._network, self._listener = network, listener
-        self._trained_on = plan.trained_on
+        self._seen = plan.seen
         self._info = plan.info.model_copy(update={"versions": weights.library_versions(network.module)})
         self._every, self._saved_at, self._took = every_seconds, time.monotonic(), 0.0
         self._saved_best: int | None = None
@@ -90,4 +90,4 @@ class Saver:
 
     def _model_file(self, tensors: dict[str, Tensor], probe: list[float], temperature: float) -> bytes:
         info = self._info.model_copy(update={"probe": probe, "temperature": temperature})
-        return weights.dumps(tensors, info, self._trained_on)
+        return weights.dumps(tensors, info, self._seen)

@@ -1,11 +1,9 @@
 """What the engine tells whoever runs it."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from vision_cli.tasks.answers import Outputs
 from vision_cli.tasks.metrics import Scores
 
 
@@ -32,15 +30,17 @@ class Labelled(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    """Scores, logits and per-image predictions, by split."""
+    """Scores, per-image predictions and what qualifies the scores, by split. `metrics` are further ones, by name."""
 
     scores: dict[str, Scores]
-    logits: dict[str, NDArray[np.float32]]
     predictions: dict[str, list[Labelled]]
+    details: dict[str, dict[str, Any]]
+    metrics: dict[str, float]
     temperature: float
     best_epoch: int | None = None
     steps_per_second: float | None = None
     notes: list[str] = field(default_factory=list)
+    validation: Outputs | None = None
 
 
 class Listener:

@@ -19,7 +19,7 @@ from vision_cli.engine.events import Listener, Stopped
 from vision_cli.engine.optimizers import make_optimizers
 from vision_cli.engine.plan import Plan
 from vision_cli.engine.schedules import rate_factor, size_at
-from vision_cli.engine.scoring import Runner
+from vision_cli.engine.scoring import NotFinite, Runner
 from vision_cli.errors import VisionError
 from vision_cli.inference.devices import autocast
 from vision_cli.inference.weights import snapshot
@@ -177,18 +177,33 @@ class Loop:
             "division, a root or a logarithm in the model that can meet zero."
         )
 
+    def _not_finite_in_evaluation(self) -> VisionError:
+        """The last step may have ruined the weights, or the model may fail in eval mode alone."""
+        self.network.module.train()
+        with torch.no_grad():
+            in_training = self.network.module(self.network.inputs(self.network.probe_pixels()))
+        if not in_training.isfinite().all():
+            return self._diverged()
+        return VisionError(
+            "The model's output is finite in training, but not in evaluation. Look at what it does when "
+            "`self.training` is false, such as dividing by a running statistic that can be zero."
+        )
+
     def validate(self, epoch: int) -> dict[str, float]:
         """Score the weights as they are, in fp32, and keep them if they are the best so far.
 
         With folds the newest are always kept, because a fold must not choose the model that it scores.
         """
         state, rows = self.state, self.dataset.rows(VAL)
-        logits, probe = self.runner.logits(rows, "validating"), self.network.probe()
-        if not (logits.isfinite().all() and probe.isfinite().all()):
-            raise self._diverged()
-        metrics = score(logits.numpy(), self.dataset.targets[rows], self.dataset.classes).metrics if len(rows) else {}
+        try:
+            outputs = self.runner.outputs(rows, self.dataset.targets, "validating")
+        except NotFinite:
+            raise self._not_finite_in_evaluation() from None
+        if not (probe := self.network.probe()).isfinite().all():
+            raise self._not_finite_in_evaluation()
+        metrics = score(outputs.answers, self.dataset.classes, self.dataset.units[rows]).metrics if len(rows) else {}
         worth = (0.0, 0.0) if self.config.folds else merit(metrics, self.config.best_metric)
         if self.config.folds or state.best_epoch is None or worth > state.best_merit:
-            state.best_epoch, state.best_merit, state.best_logits = epoch, worth, logits
+            state.best_epoch, state.best_merit, state.best_logits = epoch, worth, torch.from_numpy(outputs.logits)
             state.best_weights, state.best_probe = snapshot(self.network), probe.flatten().tolist()
         return {f"val_{name}": value for name, value in metrics.items() if name in _PER_EPOCH}

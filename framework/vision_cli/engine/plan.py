@@ -1,24 +1,29 @@
 """From a request to everything that training needs: the config, the split and the pixels. No torch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vision_cli.data.cache import Cache
 from vision_cli.data.catalog import Catalog, refuse_unreadable, scan
-from vision_cli.data.dataset import Dataset, for_folds, split_catalog
+from vision_cli.data.copies.search import thumbnail_rule
+from vision_cli.data.dataset import Dataset, one_fold, pooled
 from vision_cli.data.decode import DecodeRule
 from vision_cli.data.index import look_up
+from vision_cli.data.keeping import History
+from vision_cli.data.manifest import Pin, pinned_dataset
 from vision_cli.data.pixels import PixelStore, load_pixels
 from vision_cli.data.progress import Progress
-from vision_cli.data.split import TRAIN
+from vision_cli.data.seen import Seen
+from vision_cli.data.split import TRAIN, VAL
+from vision_cli.data.splitting import need_two_classes, split_catalog
+from vision_cli.data.ties import find_ties
 from vision_cli.engine.resolve import resolve
 from vision_cli.errors import VisionError, plural
-from vision_cli.inference.model_file import ModelInfo, Preprocessing, is_model_file, read_info, read_trained_on
+from vision_cli.inference.model_file import ModelInfo, Preprocessing, is_model_file, read_info
 from vision_cli.registry import discovery
-from vision_cli.registry.contracts import Plugin
+from vision_cli.registry.contracts import DataSummary, Plugin
 from vision_cli.spec import TrainSpec
 
 _STATISTICS_PIXELS = 2_000_000
@@ -26,11 +31,28 @@ _STATISTICS_PIXELS = 2_000_000
 
 @dataclass(frozen=True)
 class Start:
-    """The weights that --init names. A plain state_dict has no info and no record of its images."""
+    """The weights that --init names. A plain state_dict has no info."""
 
     path: Path
     info: ModelInfo | None
-    trained_on: NDArray[np.uint64]
+    seen: Seen
+
+
+@dataclass(frozen=True)
+class Past:
+    """What a plan takes from other runs, and from this one's earlier attempts."""
+
+    start: Start | None = None
+    history: History = tuple
+    pin: Pin | None = None
+    # The request is a pinned config, which no change to a plugin's defaults may alter.
+    resolved: bool = False
+    # Of a checkpoint that is to be resumed.
+    value_range: tuple[float, float] | None = None
+
+    @property
+    def seen(self) -> Seen:
+        return self.start.seen if self.start else Seen()
 
 
 @dataclass(frozen=True)
@@ -43,55 +65,94 @@ class Plan:
     start: Start | None
 
     @property
-    def trained_on(self) -> NDArray[np.uint64]:
-        return np.union1d(self.dataset.catalog.digests[self.dataset.rows(TRAIN)], _seen(self.start))
+    def seen(self) -> Seen:
+        """What the model will have seen."""
+        before, digests = self.start.seen if self.start else Seen(), self.dataset.catalog.digests
+        trained = np.union1d(digests[self.dataset.rows(TRAIN)], before.trained)
+        chose = np.setdiff1d(np.union1d(digests[self.dataset.rows(VAL)], before.chose), trained)
+        return Seen(trained, chose, before.unknown)
 
 
-def read_start(path: Path | None) -> Start | None:
-    if path is not None and is_model_file(path):
-        return Start(path, read_info(path), read_trained_on(path))
-    return Start(path, None, np.empty(0, np.uint64)) if path else None
+def read_start(path: Path, seen: Seen) -> Start:
+    return Start(path, read_info(path) if is_model_file(path) else None, seen)
 
 
-def _seen(start: Start | None) -> NDArray[np.uint64]:
-    return start.trained_on if start else np.empty(0, np.uint64)
-
-
-def _decide(request: TrainSpec, catalog: Catalog, start: Start | None) -> tuple[TrainSpec, Dataset]:
-    refuse_unreadable(catalog, request.strict)
-    info = start.info if start else None
+def _listed(request: TrainSpec, past: Past, cache: Cache, progress: Progress) -> tuple[TrainSpec, Catalog]:
+    """The catalog, and the request with its dataset and with the class rules of any --init model."""
+    info = past.start.info if past.start else None
     if info and info.plugin != request.plugin:
         raise VisionError(f"--init holds a '{info.plugin}' model, not '{request.plugin}'. Leave --plugin out.")
-    dataset = split_catalog(catalog, request.split, _seen(start))
-    if request.folds:
-        dataset = for_folds(dataset, request.folds, request.fold, _seen(start))
-    plugin = discovery.load("model", request.plugin)
-    request = request.model_copy(update={"dataset": catalog.plugin.name, "dataset_options": catalog.options})
-    return resolve(request, plugin, dataset.summary, catalog.plugin, info), dataset
+    own, inherited = request, None
+    if info:
+        if not past.resolved:
+            excluded = request.exclude_class if "exclude_class" in request.model_fields_set else info.exclude_class
+            rules = {"exclude_class": excluded, "rename_class": info.rename_class | request.rename_class}
+            request = request.model_copy(update=rules)
+        # The model's own rules may name classes that this data lacks, which is no mistake.
+        renames = {old: new for old, new in request.rename_class.items() if info.rename_class.get(old) != new}
+        excluded = [name for name in request.exclude_class if name not in info.exclude_class]
+        own, inherited = request.model_copy(update={"exclude_class": excluded, "rename_class": renames}), request
+    catalog = scan(own, cache, progress, inherited)
+    refuse_unreadable(catalog, request.strict)
+    return request.model_copy(update={"dataset": catalog.plugin.name, "dataset_options": catalog.options}), catalog
 
 
-def preview(request: TrainSpec, init: Path | None, cache: Cache, progress: Progress) -> tuple[TrainSpec, Dataset]:
-    """The config and the split, from the images' headers alone."""
-    return _decide(request, scan(request, cache, progress), read_start(init))
+def _resolved(request: TrainSpec, data: DataSummary, catalog: Catalog, past: Past) -> TrainSpec:
+    if past.resolved:
+        return request
+    return resolve(
+        request, discovery.load("model", request.plugin), data, catalog.plugin, past.start.info if past.start else None
+    )
 
 
-def make_plan(request: TrainSpec, init: Path | None, cache: Cache, progress: Progress) -> Plan:
-    start, catalog = read_start(init), scan(request, cache, progress)
-    config, dataset = _decide(request, catalog, start)
+def _sized(request: TrainSpec, catalog: Catalog, past: Past) -> TrainSpec:
+    """Settle the image size before the split, because the split needs the images decoded."""
+    may_train = catalog if request.split else catalog.select(catalog.given <= TRAIN)
+    need_two_classes(may_train.classes)
+    data = DataSummary(len(may_train.classes), len(may_train), may_train.side, may_train.channels)
+    config = _resolved(request, data, catalog, past)
+    return request.model_copy(update={"img_size": config.img_size, "channels": config.channels})
+
+
+def _split(request: TrainSpec, catalog: Catalog, past: Past, cache: Cache, progress: Progress) -> Dataset:
+    refuse_unreadable(catalog, request.strict)
+    if past.pin:
+        dataset = pinned_dataset(catalog, past.pin)
+    else:
+        ties = find_ties(catalog, request.group_by, cache, progress, past.seen.outside(catalog, cache, progress))
+        dataset = split_catalog(catalog, ties, request, past.seen, past.history)
+        dataset = pooled(dataset, request.folds, past.seen.trained) if request.folds else dataset
+    if request.folds and request.fold and not len(dataset.rows(VAL)):
+        return one_fold(dataset, request.folds, request.fold, past.seen.trained)
+    return dataset
+
+
+def preview(request: TrainSpec, past: Past, cache: Cache, progress: Progress) -> tuple[TrainSpec, Dataset]:
+    """The config and the split. Only thumbnails are decoded."""
+    request, catalog = _listed(request, past, cache, progress)
+    request, rule = _sized(request, catalog, past), thumbnail_rule(catalog.value_range)
+    _, damaged = load_pixels(catalog.images.tolist(), catalog.digests, rule, cache, progress)
+    dataset = _split(request, catalog.without(damaged, unreadable=True), past, cache, progress)
+    return _resolved(request, dataset.summary, catalog, past), dataset
+
+
+def make_plan(request: TrainSpec, past: Past, cache: Cache, progress: Progress) -> Plan:
+    request, catalog = _listed(request, past, cache, progress)
+    request, start = _sized(request, catalog, past), past.start
     inherited = start.info.preprocessing.value_range if start and start.info else None
-    rule = DecodeRule(config.img_size, config.channels, inherited or catalog.value_range)
-    pixels, damaged = load_pixels(catalog.images.tolist(), catalog.digests, rule, cache, progress)
-    if damaged:  # Some damage shows only in a full decode, and those files must not shape the split.
-        sized = request.model_copy(update={"img_size": rule.size, "channels": rule.channels})
-        config, dataset = _decide(sized, catalog.without(damaged, unreadable=True), start)
+    rule = DecodeRule(request.img_size, request.channels, past.value_range or inherited or catalog.value_range)
+    thumbnails = thumbnail_rule(catalog.value_range) if rule.value_range == catalog.value_range else None
+    pixels, damaged = load_pixels(catalog.images.tolist(), catalog.digests, rule, cache, progress, thumbnails)
+    # Some damage shows only in a full decode, and those files must not shape the split.
+    dataset = _split(request, catalog.without(damaged, unreadable=True), past, cache, progress)
+    config = _resolved(request, dataset.summary, catalog, past)
     if len(dataset.catalog) < len(catalog):
         pixels = pixels.select(look_up(dataset.catalog.digests, catalog.digests))
     if pixels.uncached:
-        note = (
+        dataset = dataset.noting(
             f"The cache has no room for {plural(pixels.uncached, 'image')}, which will be decoded in every "
             "epoch. For more speed, raise VISION_CACHE_GB or free some disk."
         )
-        dataset = replace(dataset, catalog=replace(dataset.catalog, notes=[*dataset.catalog.notes, note]))
 
     mean, std = (config.mean, config.std) if config.mean and config.std else _statistics(pixels, dataset)
     info = ModelInfo(

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 import sys
 import warnings
 from collections.abc import Callable
@@ -20,9 +19,11 @@ from torch import Tensor, nn
 
 from vision_cli.data import decode
 from vision_cli.data.scratch import scratch_for
+from vision_cli.data.seen import Seen
 from vision_cli.errors import VisionError
 from vision_cli.inference.model_file import ModelInfo, Versions
 from vision_cli.inference.predictor import Predictor
+from vision_cli.inference.weights import dumps, library_versions, read_weights
 from vision_cli.paths import exists
 
 FORMATS = ("safetensors", "onnx")
@@ -48,14 +49,21 @@ class _Standalone(nn.Module):
         return (logits / self.temperature).softmax(1)
 
 
-def export(model_file: Path, output: Path, kind: str | None = None, versions: Versions | None = None) -> float:
-    """Write the export only if it passes its check. Returns the largest gap between their probabilities."""
+def export(
+    model_file: Path, output: Path, kind: str | None = None, versions: Versions | None = None, seen: Seen | None = None
+) -> float:
+    """Write the export only if it passes its check. Returns the largest gap between their probabilities.
+
+    Only with `seen` does the file say which images made the model.
+    """
     named = output.suffix.lower().lstrip(".")
     kind = kind or named
     if kind not in FORMATS or (named in FORMATS and named != kind):
         raise VisionError(f"Give --format {' or '.join(FORMATS)}, and an --output that ends in the same.")
     if not (exists(output.parent) and output.parent.is_dir()) or output.is_dir():
         raise VisionError(f"Cannot write {output}. Give --output a file name in a folder that exists.")
+    if kind == "onnx" and seen is not None:
+        raise VisionError("--keep-hashes is for safetensors. An ONNX file never holds hashes.")
     if kind == "onnx":
         _require_onnx()
     predictor = Predictor(model_file, "cpu", versions=versions)
@@ -65,7 +73,9 @@ def export(model_file: Path, output: Path, kind: str | None = None, versions: Ve
         if kind == "onnx":
             run = _write_onnx(Predictor(model_file, "cpu"), scratch)
         else:
-            run = Predictor(shutil.copyfile(model_file, scratch), "cpu").probabilities
+            info = predictor.network.info.model_copy(update={"versions": library_versions(predictor.network.module)})
+            scratch.write_bytes(dumps(read_weights(model_file), info, seen))
+            run = Predictor(scratch, "cpu").probabilities
         # In two batches of unlike length, neither the one that was traced.
         gap = float(np.abs(np.concatenate([run(images[:1]), run(images[1:])]) - expected).max())
         if not gap <= _TOLERANCE:

@@ -3,6 +3,7 @@
 import filecmp
 import io
 import itertools
+import os
 import re
 import shutil
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from vision_cli.data.scratch import scratch_for
 from vision_cli.inference.predictor import Prediction, Predictor
 
 UNSURE_FOLDER, UNREADABLE_FOLDER = "_unsure", "_unreadable"
+_MOST_NAME_BYTES = 255
 
 
 def folder_names(classes: Sequence[str]) -> dict[str, str]:
@@ -25,6 +27,14 @@ def folder_names(classes: Sequence[str]) -> dict[str, str]:
     return names
 
 
+def _numbered(target: Path, number: int) -> Path:
+    """The name with any number after its stem, which is cut to fit a file system's limit."""
+    stem, ending = target.stem, (f" ({number})" if number > 1 else "") + target.suffix[:20]
+    while len(os.fsencode(stem + ending)) > _MOST_NAME_BYTES:
+        stem = stem[:-1]
+    return target.with_name(stem + ending)
+
+
 class Shelf:
     """Puts files into folders. A name that other content has taken gets a number, so repeating adds nothing."""
 
@@ -35,7 +45,7 @@ class Shelf:
     def put(self, target: Path, same: Callable[[Path], bool], write: Callable[[Path], object]) -> Path:
         target.parent.mkdir(exist_ok=True)
         for number in itertools.count(1):
-            path = target if number == 1 else target.with_stem(f"{target.stem} ({number})")
+            path = _numbered(target, number)
             if not (path.exists() or path.is_symlink()):
                 break
             if path.is_file() and same(path):
@@ -72,5 +82,5 @@ class Explainer(Shelf):
             return None
         buffer = io.BytesIO()
         predictor.explain(prediction.path, prediction.top[0][0]).save(buffer, "PNG", compress_level=1)
-        data, target = buffer.getvalue(), self.root / f"{Path(prediction.path).stem[:200]}.png"
+        data, target = buffer.getvalue(), self.root / f"{Path(prediction.path).stem}.png"
         return self.put(target, lambda there: there.read_bytes() == data, lambda to: to.write_bytes(data))

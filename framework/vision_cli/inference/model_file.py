@@ -51,6 +51,8 @@ class ModelInfo(BaseModel):
     preprocessing: Preprocessing
     temperature: float = Field(1.0, gt=0)
     probe: list[float] = []
+    chosen_on: list[int] | None = None  # Digests of the validation images.
+    overlap_unknown: bool = False  # It began from weights that came with no such record.
     versions: Versions = {}  # Of the model libraries that its layers come from.
 
 
@@ -90,8 +92,8 @@ def read_info(path: Path) -> ModelInfo:
         ) from None
 
 
-def read_trained_on(path: Path) -> NDArray[np.uint64]:
+def read_trained_on(path: Path) -> NDArray[np.uint64] | None:
+    """None for an export that leaves the digests out."""
     with safe_open(path, "np") as file:
         names = file.keys()
-        digests = file.get_tensor(TRAINED_ON_KEY) if TRAINED_ON_KEY in names else np.empty(0, np.int64)
-    return np.asarray(digests).view(np.uint64)
+        return np.asarray(file.get_tensor(TRAINED_ON_KEY)).view(np.uint64) if TRAINED_ON_KEY in names else None

@@ -20,7 +20,7 @@ from vision_cli.inference.devices import choose_device
 from vision_cli.inference.explain import heat_map, overlay
 from vision_cli.inference.model_file import Versions
 from vision_cli.inference.weights import load_network
-from vision_cli.tasks.metrics import log_probabilities
+from vision_cli.tasks.answers import log_probabilities
 
 UNSURE = "unsure"
 

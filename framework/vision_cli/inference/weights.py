@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
@@ -17,6 +17,9 @@ from vision_cli.inference.model_file import METADATA_KEY, TRAINED_ON_KEY, ModelI
 from vision_cli.inference.network import Network, build_module
 from vision_cli.registry import discovery
 from vision_cli.registry.contracts import Plugin
+
+if TYPE_CHECKING:
+    from vision_cli.data.seen import Seen
 
 Weights = dict[str, Tensor]
 _PROBE_TOLERANCE = 2e-3
@@ -30,8 +33,14 @@ def snapshot(network: Network) -> Weights:
     }
 
 
-def dumps(weights: Mapping[str, Tensor], info: ModelInfo, trained_on: NDArray[np.uint64]) -> bytes:
-    tensors = {**weights, TRAINED_ON_KEY: torch.from_numpy(trained_on.view(np.int64).copy())}
+def dumps(weights: Mapping[str, Tensor], info: ModelInfo, seen: Seen | None) -> bytes:
+    """With no `seen`, the file holds no trace of which images made it."""
+    tensors = dict(weights)
+    if seen is None:
+        info = info.model_copy(update={"chosen_on": None})
+    else:
+        tensors[TRAINED_ON_KEY] = torch.from_numpy(seen.trained.view(np.int64).copy())
+        info = info.model_copy(update={"chosen_on": seen.chose.tolist(), "overlap_unknown": seen.unknown})
     # The json module escapes the odd bytes that a folder's name may hold; pydantic refuses them.
     return save(tensors, {METADATA_KEY: json.dumps(info.model_dump())})
 

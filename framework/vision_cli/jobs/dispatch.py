@@ -84,7 +84,10 @@ class Dispatcher:
         elif any((code or 0) > 0 for code in codes):  # One that cannot start would be restarted for ever.
             self._started.clear()
             said = local.log_path(self._settings).read_text(errors="replace").strip().splitlines()[-5:]
-            raise VisionError("\n".join([f"The local worker stopped. Run {run.id} is kept. It said:", *said]))
+            error = VisionError(f"The local worker stopped. Run {run.id} is kept. It said:")
+            for line in said:
+                error.add_note(line)
+            raise error
         elif started := local.start_workers(self._store.database, self._settings, self._store.read_row(run.id)):
             self._started += started
             self._wake(run.queue, run.id)

@@ -88,8 +88,12 @@ def _refuse_pruned(connection: Connection, run: Row[Any], children: list[Row[Any
 def set_alias(store: Store, run_id: int, name: str) -> None:
     if name == LATEST or not re.fullmatch(r"[^\W\d][\w-]{0,99}", name):
         raise VisionError(f"'{name}' cannot be an alias. Start with a letter, and use letters, digits, - and _.")
-    model_of(store, run_id)
+    trained_by = model_of(store, run_id).run.id
     with store.database.write() as connection:
+        for holder in sorted({run_id, trained_by}):  # Under its lock, no prune can be taking the model away.
+            store.row(connection, holder, lock=True)
+            if connection.scalar(select(checkpoints.c.path).filter_by(run_id=holder, kind="best")) is None:
+                raise VisionError(f"Run {run_id} has no model: its files were pruned.")
         upsert(connection, aliases, [{"name": name, "run_id": run_id}])
 
 

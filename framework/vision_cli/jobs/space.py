@@ -28,7 +28,7 @@ from vision_cli.spec import (
 DEFAULT_TRIALS = 20
 MAX_GRID = 10_000
 # Trials that differed in these would not be scored alike.
-_FIXED = {*DataSpec.model_fields, "split", "folds", "fold", "init", "best_metric"}
+_FIXED = {*DataSpec.model_fields, "split", "split_from", "group_by", "folds", "fold", "init", "best_metric"}
 _RANGE = re.compile(r"(.+?)\.\.(.+?)(:log)?")
 
 

@@ -11,6 +11,7 @@ from sqlalchemy import Connection, insert
 
 from vision_cli.errors import VisionError
 from vision_cli.jobs import local, references
+from vision_cli.jobs.cleanup import UPLOADS
 from vision_cli.jobs.leases import FOREGROUND
 from vision_cli.jobs.workers import live_workers
 from vision_cli.registry import discovery
@@ -31,14 +32,12 @@ from vision_cli.store.queries import Store
 from vision_cli.store.records import Status
 from vision_cli.store.tables import runs, tags
 
-_UPLOADS = "uploads/"
-
 
 class Submission:
     """Checks one request against this machine and the live workers, then inserts its row."""
 
-    def __init__(self, store: Store, settings: Settings) -> None:
-        self.store, self.settings = store, settings
+    def __init__(self, store: Store, settings: Settings, *, dry_run: bool = False) -> None:
+        self.store, self.settings, self.dry_run = store, settings, dry_run
         self.only_on_workers: list[str] = []
 
     def train(self, values: Mapping[str, Any]) -> TrainSpec:
@@ -47,6 +46,10 @@ class Submission:
         if spec.init:
             changes["init"], trained_with = self._model(spec.init, plain_weights=True)
             changes["plugin"] = spec.plugin or trained_with
+        if spec.split_from not in (None, "none"):
+            from vision_cli.jobs.history import split_source
+
+            changes["split_from"] = split_source(self.store, references.run_id(self.store, str(spec.split_from)))
         plugin = changes.get("plugin", spec.plugin)
         if not plugin:
             raise VisionError("Name a model with --plugin, such as resnet_small. See `vision-cli plugins list`.")
@@ -108,7 +111,7 @@ class Submission:
 
     def _model(self, reference: str, *, plain_weights: bool) -> tuple[str, str]:
         """A reference that will mean the same to a worker later, and the model's plugin if it is known."""
-        uploaded = reference.startswith(_UPLOADS) and self.store.artifacts.exists(reference)
+        uploaded = reference.startswith(UPLOADS) and self.store.artifacts.exists(reference)
         path = self.store.artifacts.local(reference) if uploaded else references.as_file(reference)
         if path is None:
             run = references.model_of(self.store, reference).run
@@ -116,10 +119,10 @@ class Submission:
         from vision_cli.inference.model_file import is_model_file, read_info
 
         plugin = "" if plain_weights and not is_model_file(path) else read_info(path).plugin
-        if self.settings.embedded:
+        if self.dry_run:
             return str(path), plugin
-        data = path.read_bytes()
-        name = f"{_UPLOADS}{hashlib.sha256(data).hexdigest()[:32]}{path.suffix}"
+        data = path.read_bytes()  # A copy is kept, because the file may be overwritten while the run waits.
+        name = f"{UPLOADS}{hashlib.sha256(data).hexdigest()[:32]}{path.suffix}"
         self.store.checked().artifacts.write(name, data)
         return name, plugin
 

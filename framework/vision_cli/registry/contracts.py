@@ -36,7 +36,18 @@ class Note(NamedTuple):
     text: str
 
 
-Listing = Iterable[Sample | Skipped | Note]
+class GroupHint(NamedTuple):
+    """Ids that may tie samples together, by each sample's `id`. They are used if the images bear them out.
+
+    A `firm` hint, such as a column of patients, needs no such proof.
+    """
+
+    name: str
+    groups: Mapping[str, str]
+    firm: bool = False
+
+
+Listing = Iterable[Sample | Skipped | Note | GroupHint]
 
 
 @dataclass(frozen=True)

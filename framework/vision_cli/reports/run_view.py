@@ -1,12 +1,13 @@
 """What a run's page shows, worked out once for both the report and the dashboard."""
 
 import json
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from vision_cli.errors import quoted
+from vision_cli.reports.formats import caveats
 from vision_cli.reports.leaderboard import Leaderboard, leaderboard
 from vision_cli.spec import EvalSpec, SweepOptions, TrainSpec, flag_of, flattened
 from vision_cli.store.queries import Filter, Store
@@ -59,6 +60,10 @@ class RunView:
         return [(least, *self.store.coverage(self.run.id, str(self.tuning_split), least)) for least in _THRESHOLDS]
 
     @property
+    def caveats(self) -> list[str]:
+        return [text for split in self.run.scored_splits[::-1] for text in caveats(self.run, split)]
+
+    @property
     def command(self) -> str:
         return repeating_command(self.run)
 
@@ -100,4 +105,4 @@ def repeating_command(run: Run) -> str:
             words.append(flag if value else f"--no-{flag[2:]}")
         else:
             words += [word for item in (value if isinstance(value, list) else [value]) for word in (flag, text(item))]
-    return shlex.join(words + (["--gpus", str(run.gpus), "--device", run.device] if run.gpus > 1 else []))
+    return quoted(*words, *(["--gpus", run.gpus, "--device", run.device] if run.gpus > 1 else []))

@@ -78,11 +78,22 @@ class Artifacts:
     def sizes(self, folder: str) -> dict[str, int]:
         """Every file below a folder, with its size."""
         with reaching("list", self.location(folder)):
+            if not self.remote:  # fsspec takes ten times as long, which tells among 100,000 runs.
+                return dict(self._local_sizes(folder))
             found = self._files.find(self.location(folder), detail=True)
             base = self._files._strip_protocol(self.root) + "/"
             # Some S3 servers list empty folders too.
             files = {name: info for name, info in found.items() if info["type"] != "directory" and name[-1] != "/"}
             return {name.removeprefix(base): info["size"] for name, info in files.items()}
+
+    def _local_sizes(self, folder: str) -> Iterator[tuple[str, int]]:
+        with suppress(FileNotFoundError), os.scandir(self.location(folder)) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    yield from self._local_sizes(f"{folder}/{entry.name}")
+                else:
+                    with suppress(FileNotFoundError):
+                        yield f"{folder}/{entry.name}", entry.stat().st_size
 
     def delete(self, path: str) -> None:
         with reaching("delete", self.location(path)), suppress(FileNotFoundError):

@@ -5,17 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vision_cli.tasks.metrics import log_probabilities
+from vision_cli.tasks.answers import log_probabilities, sample_step
 
 BINS = 10
 # Fewer images or mistakes than this cannot show that a model should be surer than it is.
 _LEAST_IMAGES, _LEAST_MISTAKES = 100, 10
-_MOST_VALUES = 2_000_000
 
 
 def fit_temperature(logits: NDArray[Any], targets: NDArray[np.int64]) -> float:
     """The temperature with the least loss, drawn towards 1 by a prior that counts where images are few."""
-    every = logits.size // _MOST_VALUES + 1
+    every = sample_step(*logits.shape)
     logits, targets = logits[::every], targets[::every]
     rows, mistakes = np.arange(len(targets)), np.count_nonzero(logits.argmax(1) != targets)
 
@@ -39,8 +38,7 @@ def reliability(confidence: NDArray[Any], correct: NDArray[np.bool_]) -> list[tu
     ]
 
 
-def calibration_error(logits: NDArray[Any], targets: NDArray[np.int64], temperature: float) -> float:
+def calibration_error(confidence: NDArray[Any], correct: NDArray[np.bool_]) -> float:
     """The expected calibration error: how far confidence lies from accuracy, on average."""
-    confidence = np.exp(log_probabilities(logits, temperature).max(1))
-    bins = reliability(confidence, logits.argmax(1) == targets)
-    return sum(abs(claimed - actual) * count for claimed, actual, count in bins) / len(targets)
+    bins = reliability(confidence, correct)
+    return sum(abs(claimed - actual) * count for claimed, actual, count in bins) / len(correct)

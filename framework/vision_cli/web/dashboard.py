@@ -18,9 +18,11 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException as Refusal
 
 from vision_cli.client import Client
+from vision_cli.data.progress import silent
 from vision_cli.errors import VisionError
 from vision_cli.reports import plots
 from vision_cli.reports.pages import inline, jpeg, make_environment, render_page
+from vision_cli.reports.paired import compare_and_pair
 from vision_cli.reports.pictures import THUMBNAIL, Pictures, pictures_of
 from vision_cli.reports.run_view import RunView
 from vision_cli.store.database import DatabaseDown
@@ -30,7 +32,7 @@ from vision_cli.web.uploads import pixels_of, uploaded
 if TYPE_CHECKING:
     from vision_cli.inference.predictor import Predictor
 
-PAGE, IMAGES_PER_PAGE, LOG_LINES = 50, 96, 500
+PAGE, IMAGES_PER_PAGE, CHANGES_PER_PAGE, LOG_LINES = 50, 96, 24, 500
 Page = Annotated[int, Query(ge=1, le=10**6)]
 Chosen = Annotated[list[int], Query(default_factory=list, max_length=20)]
 _POLICY = (
@@ -153,9 +155,19 @@ class Dashboard:
                 images.append(inline(jpeg(predictor.explain(data, size=THUMBNAIL))))
         return self.render("answer.html", problem=prediction.error, prediction=prediction, images=images)
 
-    def compare(self, run: Chosen) -> Response:
-        comparison = self.client.compare(run) if run else None
-        return self.render("compare.html", comparison=comparison, chosen=run)
+    def compare(self, run: Chosen, page: Page = 1) -> Response:
+        if not run:
+            return self.render("compare.html", comparison=None)
+        runs = [self.client.run(run_id) for run_id in sorted(run)]  # Oldest first, so that changes read forwards.
+        with self._computing:
+            comparison, pictures = compare_and_pair(self.store, self.client.settings, runs, None, "cpu", silent)
+
+        def picture(path: str) -> str | None:
+            pixels = pictures.thumbnail(path)
+            return None if pixels is None else inline(jpeg(pixels))
+
+        values = {"chosen": sorted(run), "picture": picture, "page": page, "per_page": CHANGES_PER_PAGE}
+        return self.render("compare.html", comparison=comparison, **values)
 
     def compare_chart(self, run: Chosen) -> Response:
         views = [RunView(self.store, self.client.run(run_id)) for run_id in run]

@@ -9,8 +9,19 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from vision_cli import ImageTree, Note, Sample, Skipped, VisionError, dataset_plugin, find_images, split_named
+from vision_cli import (
+    GroupHint,
+    ImageTree,
+    Note,
+    Sample,
+    Skipped,
+    VisionError,
+    dataset_plugin,
+    find_images,
+    split_named,
+)
 from vision_plugins.datasets.layouts import inside_splits, split_of, tables_near
+from vision_plugins.datasets.table.grouping import hints_beside
 
 # A label with a letter in it, then numbers, then perhaps the mark of a copy.
 PATTERN = r"^(.*?[^\W\d_].*?)(?:[._ -]+\d+)*[._ -]+\(?\d+\)?(?: ?\(\d+\)| (?:- )?[Cc]opy(?: \d+)?)?\.[^.]+$"
@@ -64,7 +75,7 @@ def _training_names(tree: ImageTree) -> list[str]:
 @dataset_plugin(recognises=_recognises)
 def filenames(
     root: Path, pattern: Annotated[str, AfterValidator(_compiles)] = PATTERN
-) -> Iterator[Sample | Skipped | Note]:
+) -> Iterator[Sample | Skipped | Note | GroupHint]:
     """Labels in the file names, as in cat.0.jpg or dog_12.png. The pattern's first group is the label."""
     tree, compiled = find_images(root), re.compile(pattern)
     splits = _splits(tree)
@@ -78,6 +89,7 @@ def filenames(
         raise VisionError(f"{example} in {root}. Expected names such as cat.0.jpg, or give -D pattern='^([a-z]+)'.")
     yield Note("Layout: labels in the file names.")
     yield from tree.skipped
+    yield from hints_beside(root)
     for path, name, label, split in found:
         if label and not (pattern == PATTERN and _NOT_LABELS.fullmatch(label)):
             yield Sample(path, label, split, None, name)

@@ -5,8 +5,19 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from vision_cli import ImageTree, Note, Sample, Skipped, VisionError, dataset_plugin, find_images, split_named
+from vision_cli import (
+    GroupHint,
+    ImageTree,
+    Note,
+    Sample,
+    Skipped,
+    VisionError,
+    dataset_plugin,
+    find_images,
+    split_named,
+)
 from vision_plugins.datasets.layouts import MASKS, STORAGE, class_of, tables_near
+from vision_plugins.datasets.table.grouping import hints_beside
 
 Parts = tuple[str, ...]
 _BY_TABLE = " If a table holds the labels, give it as --data."
@@ -15,7 +26,7 @@ _TRAIN_AND_VAL = re.compile("(?i)train.*val")
 
 
 @dataset_plugin()
-def folder(root: Path) -> Iterator[Sample | Skipped | Note]:
+def folder(root: Path) -> Iterator[Sample | Skipped | Note | GroupHint]:
     """One folder per class, optionally inside train, val and test folders."""
     tree = find_images(root)
     expected = f"Expected one folder per class, such as {root / 'cats/1.jpg'}."
@@ -43,6 +54,7 @@ def folder(root: Path) -> Iterator[Sample | Skipped | Note]:
             "one of the outer folders, or name these train, val and test."
         )
     yield from tree.skipped
+    yield from hints_beside(root)
     with_images = {parts[:-1] for parts in tree.folders if parts and STORAGE.search(parts[-1])}
     for parts in tree.folders:
         home = next((home for home in homes if parts[: len(home)] == home), None)

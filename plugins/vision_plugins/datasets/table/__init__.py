@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from vision_cli import Note, Sample, Skipped, VisionError, dataset_plugin, find_images
-from vision_plugins.datasets.table import choosing, columns, rows
+from vision_cli import GroupHint, Note, Sample, Skipped, VisionError, dataset_plugin, find_images, quoted
+from vision_plugins.datasets.table import choosing, columns, grouping, rows
 from vision_plugins.datasets.table.matching import Images
 from vision_plugins.datasets.table.reading import readings
 
@@ -20,7 +20,7 @@ def table(
     images: str | None = None,
     sheet: str | None = None,
     encoding: str = "utf-8",
-) -> Iterator[Sample | Skipped | Note]:
+) -> Iterator[Sample | Skipped | Note | GroupHint]:
     """Labels in a CSV, TSV or xlsx table. The options name its columns, by title or by number."""
     paths, files = choosing.choose(root, file, images, encoding)
     layout, *others = (_open(path, files, image, sheet, encoding) for path in paths)
@@ -31,7 +31,7 @@ def table(
         label_at = columns.label_column(layout, [layout.image, split_at, group_at])
     parts = [rows.Part(layout, label_at, group_at, splits)]
     for other in others:
-        cure = f"To go without it, add -D file={layout.path.relative_to(root)}."
+        cure = f"To go without it, add {quoted('-D', f'file={layout.path.relative_to(root)}')}."
         if part := rows.held_out(other, parts[0], group, files, cure):
             parts.append(part)
         else:
@@ -41,12 +41,6 @@ def table(
     names = ", ".join(dict.fromkeys(part.table.path.name for part in parts))
     roles = ", ".join(f"{role} in {layout.title(index)}" for role, index in used.items() if index is not None)
     yield Note(f"Layout: {f'a table for each split ({names})' if len(parts) > 1 else names}, with {roles}.")
-    for index in columns.group_like(layout, list(used.values())) if group_at is None else ():
-        yield Note(
-            f"{layout.title(index)} holds repeating ids. If images that share one belong together, scores will "
-            f'run high unless you add -D "group={layout.titles[index] or index + 1}"'
-        )
-
     listed, unmatched = rows.match(parts, files)
     rows.refuse_reused_ids(listed, parts, files)
     if not sure:
@@ -54,6 +48,7 @@ def table(
     pooled = split is not None and split.casefold() == "none"
     for item in rows.one_each(listed, by_folder=split_at is None and split is None and len(parts) == 1):
         yield item._replace(split=None) if pooled and isinstance(item, Sample) else item
+    yield from grouping.hints([part.table for part in parts], files, list(used.values()))
     yield from unmatched
     yield from files.skipped
     if root in files.folder.parents and file is None and images is None:  # Beside a wrapper that was stepped into.

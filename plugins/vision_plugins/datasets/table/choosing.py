@@ -4,9 +4,9 @@ import posixpath
 import re
 from pathlib import Path
 
-from vision_cli import VisionError, split_named
+from vision_cli import VisionError, quoted, split_named
 from vision_plugins.datasets.layouts import SUFFIXES, inside_splits, tables_near
-from vision_plugins.datasets.table import columns
+from vision_plugins.datasets.table import columns, grouping
 from vision_plugins.datasets.table.matching import Images
 from vision_plugins.datasets.table.reading import readings
 from vision_plugins.datasets.table.rows import Listed
@@ -47,6 +47,8 @@ def recognises(root: Path) -> bool:
             rows = columns.choose_reading(path, readings(path, "utf-8"), files)
         except VisionError:  # It may well hold the labels, so the user should hear what is wrong with it.
             return True
+        if files.has_classes and rows and grouping.only_describes(path, rows, files):
+            continue
         named[path] = columns.images_named(rows, files, files.split_named_for(path) or path.stem)
     if not files.has_classes:
         return any(named.values())
@@ -100,5 +102,6 @@ def refuse_rival_folders(path: Path, title: str, listed: Listed, files: Images) 
     numbered = len({re.sub(r"\d", "", folder) for folder in folders}) == 1  # As shards and sites are.
     if len(pairs) > len(folders) > 1 and not columns.says_labels(title, plainly=not numbered):
         raise VisionError(
-            f"Both {path.name} and the folders could be the labels. Add -D file={path.name}, or --dataset folder."
+            f"Both {path.name} and the folders could be the labels. Add {quoted('-D', f'file={path.name}')}, or "
+            "--dataset folder."
         )

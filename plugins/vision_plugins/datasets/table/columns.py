@@ -265,15 +265,3 @@ def _one_hot(table: Table, indices: list[int]) -> list[int]:
 def _say_the_same(table: Table, indices: list[int]) -> bool:
     rows = len(set(zip(*map(table.values, indices), strict=True)))
     return all(len(set(table.values(i))) == rows for i in indices)
-
-
-def group_like(table: Table, taken: Sequence[int | None]) -> list[int]:
-    """Unused columns of repeating ids."""
-    found = []
-    for index in (i for i in range(len(table.titles)) if i not in taken):
-        values = list(filter(None, table.values(index)))
-        kinds, titled = len(set(values)), _GROUP_WORDS & set(words(table.titles[index]))
-        id_like = kinds >= 5 and all(re.fullmatch(r"[^\W\d]+[-_ ]?\d[\w-]*", value) for value in set(values))
-        if 1 < kinds < len(values) and (titled or id_like):
-            found.append(index)
-    return found
