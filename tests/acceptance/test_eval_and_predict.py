@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -239,3 +240,30 @@ def test_the_installed_command_prints_all_of_its_result_and_nothing_else(fresh, 
     process = fresh.start(*words, stdout=subprocess.PIPE, env={"PYTHONUNBUFFERED": ""})
     assert len(json.loads(process.communicate()[0])) == 9
     assert (process.returncode, process.log.read_text()) == (0, "")
+
+
+def test_a_suggested_flag_is_safe_to_paste_and_a_class_forges_no_line(vision, tmp_path):
+    classes = ["a$(touch X)", "A$(touch X)", "b\nRun 99 succeeded"]
+    result = vision.run("submit", "train", "--plugin", "tiny", "--data", colour_folder(tmp_path / "d", 5, classes))
+    [flag] = re.findall("To merge them: (.*)", result.err)
+    pasted = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {flag}"], cwd=tmp_path, text=True)
+    assert pasted.splitlines() == ["--rename-class", "a$(touch X)=A$(touch X)"]
+    assert not (tmp_path / "X").exists()
+    shown = [vision("runs", command, "latest") for command in ("show", "logs", "predictions")]
+    for text in (result.err, *shown, vision("data", "check", tmp_path / "d")):
+        assert "b\\nRun 99" in text
+        assert "\nRun 99" not in text
+
+
+def test_sorting_shortens_a_name_that_has_no_room_for_a_number(vision, trained, tmp_path):
+    name = "red" + "é" * 123 + "x.png"
+    rows = vision.json(
+        "predict", trained["id"], put(tmp_path / "d", f"a/{name}", f"b/{name}"), "--sort-into", tmp_path / "s"
+    )
+    assert [Path(row["copy"]).name for row in rows] == [name, "red" + "é" * 122 + " (2).png"]
+
+
+def test_the_summary_gives_the_baseline_where_one_class_is_large(vision, tmp_path):
+    data = put(tmp_path, *(f"{'rare' if n < 10 else 'usual'}/{n}.png" for n in range(100)))
+    said = vision("submit", "train", "--plugin", "tiny", "--data", data)
+    assert "The baseline of always naming 'usual' is 87.5% on test, and the model is not clearly better." in said

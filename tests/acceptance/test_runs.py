@@ -7,6 +7,8 @@ import pytest
 from PIL import Image
 
 from support.shell import until
+from vision_cli.jobs import lifecycle
+from vision_cli.store.artifacts import Artifacts
 
 
 @pytest.fixture(scope="module")
@@ -144,3 +146,17 @@ def test_a_pruned_run_is_not_resumed_into_a_lost_winner_or_over_a_named_model(fr
     fresh.client.prune("0s")
     assert "were pruned" in fresh.refuses("runs", "resume", sweep)
     assert "replace the model named 'keep'" in fresh.refuses("runs", "resume", named)
+
+
+def test_of_an_alias_and_a_prune_at_once_one_gives_way(either, colours, monkeypatch):
+    either.worker()
+    early, late = (either.train("--data", colours, "--epochs", 1)["id"] for _ in range(2))
+    either("workers", "stop", "--drain")
+    client, sizes, model_of = either.client, Artifacts.sizes, lifecycle.model_of
+    with monkeypatch.context() as patch:  # The alias comes after the prune has chosen its runs.
+        patch.setattr(Artifacts, "sizes", lambda *arguments: client.alias(early, "kept") and sizes(*arguments))
+        found = model_of(client.store, late)
+        client.prune("0s")
+    assert Path(client.run("kept").checkpoint).exists()
+    monkeypatch.setattr(lifecycle, "model_of", lambda *_: found)  # The prune comes after the alias has found its model.
+    assert "pruned" in either.refuses("runs", "alias", late, "lost")

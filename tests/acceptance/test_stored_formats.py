@@ -37,6 +37,11 @@ def test_a_stored_home_opens_predicts_and_resumes(fresh, extra_site, tmp_path, h
     assert (resumed["epoch"], resumed["metrics"]["test_accuracy"]) == (6, 1)
     assert resumed["metrics"]["val_loss"] == pytest.approx(finished["metrics"]["val_loss"], abs=0.02)
 
+    later = fresh.train("--dataset", "stripes", plugin="stored_net")
+    assert (later["split_from"], later["fingerprint"]) == (2, finished["fingerprint"])
+    assert fresh.json("runs", "compare", "kept", later["id"])["paired"]["images"] == 6
+    assert fresh.json("submit", "eval", "kept")["metrics"]["test_accuracy"] == 1
+
 
 def test_a_built_in_plugin_s_run_resumes_after_an_upgrade_but_not_after_an_edit(vision, colours):
     client, run_id = vision.client, vision.train("--data", colours, "--epochs", 9999, "--detach", plugin="mlp")["id"]

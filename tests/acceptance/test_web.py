@@ -148,7 +148,7 @@ def test_dashboard_pages_keep_text_as_text_and_a_cell_opens_its_images(ui, hosti
         assert page.status_code == 200
         assert HOSTILE not in page.text
         assert not re.search(r'(src|href)="(http|//)', page.text)
-        for image in re.findall(r'<img[^>]* src="([^"]*)"', page.text):
+        for image in re.findall(r'<img[^>]* src="(/[^"]*)"', page.text):
             assert ui.get(unescape(image)).headers["content-type"].startswith("image/")
     assert [ui.get(cell).text.count("<figure>") for cell in cells] == [1, 1]
     assert ui.get("/", params={"tag": HOSTILE}).text.count('name="run"') == 1

@@ -6,9 +6,10 @@ import signal
 import sqlite3
 import subprocess
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from safetensors.numpy import load_file
@@ -106,10 +107,10 @@ def test_watching_restarts_a_local_worker_that_was_killed(fresh, colours, tmp_pa
 
 
 @ONE_DATABASE
-@pytest.mark.parametrize("victim", ["job", "nursery"])
-def test_a_killed_job_is_resumed_by_the_same_worker(scene, unbroken, victim):
+@pytest.mark.parametrize(("victim", "number"), [("job", signal.SIGKILL), ("job", 40), ("nursery", signal.SIGKILL)])
+def test_a_killed_job_is_resumed_by_the_same_worker(scene, unbroken, victim, number):
     scene.begin()
-    os.kill(scene.job if victim == "job" else psutil.Process(scene.job).ppid(), signal.SIGKILL)
+    os.kill(scene.job if victim == "job" else psutil.Process(scene.job).ppid(), number)
     assert scene.end() == unbroken
     assert scene.run.attempt == 2
 
@@ -398,3 +399,28 @@ def test_data_on_an_s3_that_never_answers_fails_the_run_in_the_end(shells, s3):
         said = shell.refuses("submit", "train", "--plugin", "tiny", "--data", "s3://bucket/photos")
     assert "Cannot list s3://bucket/photos" in said
     assert "Gave up after attempt 2" in said
+
+
+@pytest.mark.parametrize("victims", ["all", "one reader"])
+def test_a_signal_while_many_small_files_are_read_fails_no_run(fresh, tmp_path, victims):
+    random = np.random.default_rng(0)
+    for number in range(12_000):
+        (folder := tmp_path / "d" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.ppm").write_bytes(b"P6 4 4 255 " + random.bytes(48))
+    worker = fresh.worker()
+    run = fresh.train("--data", tmp_path / "d", "--epochs", 1, "--batch-size", 2000, "--detach")["id"]
+
+    def readers():
+        with suppress(psutil.Error):
+            return [p for p in psutil.Process(worker.pid).children(True) if "vision_cli.data.readers" in p.cmdline()]
+
+    reader = until(readers)[0]
+    if victims == "all":
+        for process in fresh.processes():
+            with suppress(psutil.Error):
+                process.terminate()
+        assert (worker.wait(), fresh.client.run(run).status) == (0, "queued")
+        assert fresh.client.store.read_row(run).strikes == 0
+    else:
+        reader.kill()
+        assert (fresh.client.wait(run).status, fresh.client.run(run).attempt) == ("succeeded", 2)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torchvision import models
+from torchvision import datasets, models
 
-from support.engine import fit
+from support.engine import dataset_of, fit
 from support.images import colour_folder, put
 from support.shell import ROOT
 from vision_cli import Predictor, find_images
@@ -43,6 +43,22 @@ def test_the_audit_finds_trashnet_s_conflicts_and_recompressed_copies(fresh, rea
         Image.open(path).reduce(2).save(f"{path}.copy.jpg", quality=50)
     groups = fresh.json("data", "check", tmp_path / "d")["duplicates"]
     assert sum(f"{path}.copy.jpg" in group for group in groups for path in group) >= 0.95 * len(originals)
+
+
+def test_digits_and_video_frames_lose_nothing_and_clean_sets_get_no_groups(real_data, tmp_path):
+    for split in ("train", "test"):
+        digits = datasets.MNIST(real_data / "torchvision", split == "train")
+        for number in range(3000):
+            (folder := tmp_path / "digits" / split / str(digits[number][1])).mkdir(parents=True, exist_ok=True)
+            digits[number][0].save(folder / f"{number}.png")
+    for split in ("train", "val", "test"):
+        for number, path in enumerate(sorted((real_data / "camvid" / split).iterdir())):
+            (folder := tmp_path / "road" / split / str(number // 10 % 2)).mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, folder)
+    assert dataset_of(tmp_path / "road").skipped == []
+    for data in (tmp_path / "digits", real_data / "hymenoptera", real_data / "trashnet"):
+        dataset = dataset_of(data)
+        assert (dataset.skipped, dataset.origin.grouped_by) == ([], None)
 
 
 def test_every_real_format_decodes_and_twins_agree(real_data):

@@ -36,7 +36,7 @@ def test_each_kind_of_problem_is_found(fresh, photos, tmp_path):
     assert report["conflicting_labels"] == report["exact_duplicates"] == [same]
     assert report["across_splits"] == [alike]
     assert [item["path"] for item in report["outliers"]] == ["train/a/long.png", "train/a/tiny.png"]
-    assert [item["path"] for item in report["skipped"]] == ["train/a/cut.jpg"]
+    assert [item["path"] for item in report["skipped"]] == ["train/a/cut.jpg", "val/a/small.jpg"]
     page = (tmp_path / "page.html").read_text()
     assert page.count("data:image/jpeg") > 50
     assert "&lt;i&gt;same.png" in page

@@ -126,10 +126,18 @@ def test_builds_at_once_killed_builds_and_damaged_packs_leave_the_right_pixels(c
     assert (all_pixels(plan) == fresh_pixels(plan)).all()
 
 
-def test_a_pack_that_lost_some_bytes_is_decoded_again(tmp_path):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        # A whole image's worth, so that the remaining digests still lie where a shorter pack's would.
+        lambda data: data[8 * 8 * 3 : -8],
+        lambda data: bytes(len(data) // 2) + data[len(data) // 2 :],
+    ],
+    ids=["shortened", "zeroed"],
+)
+def test_a_damaged_pack_is_decoded_again(tmp_path, damage):
     plan_of(colour_folder(tmp_path, 4))
-    [pack] = Cache(load_settings()).path("pixels").iterdir()
-    # A whole image's worth, so that the remaining digests still lie where a shorter pack's would.
-    pack.write_bytes(pack.read_bytes()[8 * 8 * 3 : -8])
+    pack = min(Cache(load_settings()).path("pixels").iterdir(), key=os.path.getsize)
+    pack.write_bytes(damage(pack.read_bytes()))
     plan = plan_of(tmp_path)
     assert (all_pixels(plan) == fresh_pixels(plan)).all()

@@ -80,7 +80,14 @@ def test_a_dataset_has_one_scale_for_its_deep_images_and_a_model_refuses_another
         pixels(np.full((8, 8), 50_000, np.uint16), value_range=(0, 4096))
     assert not any("levels" in note for note in plan.dataset.catalog.notes)
     Image.fromarray(np.where(np.eye(8), 65535, values).astype(np.uint16)).save(tmp_path / "dim/marked.png")
-    assert "2 levels of 255. dim/marked.png has" in " ".join(plan_of(tmp_path).dataset.catalog.notes)
+    marked = plan_of(tmp_path)
+    assert marked.info.preprocessing.value_range == (256, 4096)
+    assert "the far values of dim/marked.png" in " ".join(marked.dataset.catalog.notes)
+    for index in range(5):  # So many are no strays, and may be the very thing to learn.
+        Image.fromarray(np.where(np.eye(8), 65535, values + index).astype(np.uint16)).save(
+            tmp_path / f"dim/m{index}.png"
+        )
+    assert "2 levels of 255. dim/m" in " ".join(plan_of(tmp_path).dataset.catalog.notes)
 
 
 @pytest.mark.parametrize("ink", [0, 255])
@@ -184,3 +191,10 @@ def test_an_8_bit_picture_in_a_wider_array_is_not_stretched_and_another_scale_is
 def test_white_is_zero_in_a_deep_tiff_that_says_so():
     ramp = np.linspace(0, 65535, 1024).astype(np.uint16).reshape(32, 32)
     assert pixels(bytes(imagecodecs.tiff_encode(ramp, photometric=0)))[[0, -1], [0, -1], 0].tolist() == [255, 0]
+
+
+@pytest.mark.parametrize(("kind", "size"), [("PNG", (300, 200)), ("JPEG", (300, 200)), ("JPEG", (1600, 1200))])
+def test_decoding_at_two_sizes_at_once_gives_what_each_gives_alone(kind, size):
+    data, rules = encoded(photo(0, size), kind), [decode.DecodeRule(96, 1), decode.DecodeRule(32, 3)]
+    for together, rule in zip(decode.decode_each(data, rules), rules, strict=True):
+        assert np.array_equal(together, decode.decode(data, rule))

@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -8,12 +9,17 @@ import torch
 from support.engine import Record, fit, plan_of
 from support.images import colour_folder, put
 from vision_cli import Predictor, VisionError
+from vision_cli.data.cache import Cache
+from vision_cli.data.progress import silent
 from vision_cli.data.split import VAL
 from vision_cli.engine.events import Stopped
 from vision_cli.engine.optimizers import Muon, make_optimizers
+from vision_cli.engine.plan import Past, make_plan
 from vision_cli.engine.schedules import rate_factor
 from vision_cli.inference.devices import true_fp32
 from vision_cli.inference.network import Network, build_module
+from vision_cli.registry import discovery
+from vision_cli.settings import load_settings
 from vision_cli.spec import TrainSpec
 from vision_cli.tasks.calibration import fit_temperature
 
@@ -263,3 +269,34 @@ def test_the_temperature_is_fitted_on_validation_and_predictions_use_it(tmp_path
     predicted = Predictor(record.save(tmp_path / "m")).predict(list(dataset.catalog.images[dataset.rows(VAL)]))
     recorded = [row.confidence for row in outcome.predictions["val"]]
     assert [prediction.confidence for prediction in predicted] == pytest.approx(recorded, abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"plugin": "pretrained", "freeze": True}])
+def test_scoring_in_parts_gives_the_scores_of_scoring_at_once(monkeypatch, tmp_path, options):
+    whole = fit(**SHAPES, **options).outcome
+    for module in ("tasks.answers", "engine.scoring", "engine.head"):
+        monkeypatch.setattr(f"vision_cli.{module}.MOST_LOGITS", 40)
+    record = fit(**SHAPES, **options)
+    assert record.outcome.validation.logits.size <= 40
+    for split in ("val", "test"):
+        assert record.outcome.scores[split].confusion == whole.scores[split].confusion
+        assert record.outcome.scores[split].metrics["loss"] == pytest.approx(whole.scores[split].metrics["loss"], 1e-3)
+    images = list(record.plan.dataset.catalog.images[record.plan.dataset.rows(VAL)])
+    predicted = [prediction.confidence for prediction in Predictor(record.save(tmp_path / "m")).predict(images)]
+    assert predicted == pytest.approx([row.confidence for row in record.outcome.predictions["val"]], abs=1e-5)
+
+
+def test_nan_in_eval_mode_alone_is_not_blamed_on_the_learning_rate(colours, monkeypatch):
+    Tiny = import_module("sample_plugins").Tiny
+    forward = Tiny.forward
+    monkeypatch.setattr(Tiny, "forward", lambda self, x: forward(self, x) / (self.training or not self.steps))
+    with pytest.raises(VisionError, match="finite in training, but not in evaluation"):
+        fit(colours)
+
+
+def test_a_pinned_config_is_not_resolved_against_a_plugin_s_new_defaults(colours, monkeypatch):
+    pinned = plan_of(colours).config
+    monkeypatch.setitem(discovery.load("model", "tiny").training, "head_lr", 0.5)
+    assert plan_of(colours).config.head_lr == 0.5
+    again = make_plan(TrainSpec(**pinned.given()), Past(resolved=True), Cache(load_settings()), silent)
+    assert again.config.given() == pinned.given()

@@ -1,12 +1,14 @@
 import pickle
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
-from support.engine import fit, plan_of
+from support.engine import Record, fit, plan_of
 from support.images import colour_folder, put
 from vision_cli import VisionError
+from vision_cli.engine.train import train
 from vision_cli.inference.model_file import read_info
 
 
@@ -54,7 +56,7 @@ def test_images_that_init_trained_on_are_never_held_out_even_two_runs_later(tmp_
     shutil.copytree(tmp_path / "b", tmp_path / "given/train")
     for data, options in (("a", {"split": "20/40/40"}), ("given", {}), ("a", {"folds": 2, "fold": 1})):
         dataset = plan_of(tmp_path / data, init=second.save(tmp_path / "2"), **options).dataset
-        held_out = set(dataset.catalog.digests[dataset.splits > 0])
+        held_out = set(dataset.catalog.digests[[*dataset.rows(1), *dataset.rows(2)]])
         assert held_out
         assert not held_out & seen
 
@@ -92,3 +94,24 @@ def test_tuning_leaves_batch_norm_s_statistics_alone_unless_told_otherwise(colou
 
     assert not moved()
     assert moved(fixed_norm=False)
+
+
+def test_init_carries_its_class_rules_over_unless_they_are_overridden(colours, tmp_path):
+    init = fit(colours, exclude_class="green", rename_class={"red": "warm"}).save(tmp_path / "m")
+    plan = plan_of(colours, init=init)
+    assert (plan.dataset.classes, plan.info.exclude_class) == (["blue", "warm"], ["green"])
+    assert plan_of(colours, init=init, exclude_class=[], rename_class={"red": "red"}).dataset.classes == [
+        "blue",
+        "green",
+        "red",
+    ]
+    assert plan_of(colour_folder(tmp_path / "d", 24, ["red", "blue"]), init=init).dataset.classes == ["blue", "warm"]
+
+
+def test_freeze_obeys_a_plugin_s_own_loss(colours):
+    def contrary(logits, targets):
+        return torch.nn.functional.cross_entropy(logits, (targets + 1) % 3)
+
+    plan = plan_of(colours, plugin="pretrained", freeze=True)
+    outcome = train(replace(plan, plugin=replace(plan.plugin, loss=contrary)), torch.device("cpu"), Record())
+    assert outcome.scores["test"].confusion == [[0, 3, 0], [0, 0, 3], [3, 0, 0]]

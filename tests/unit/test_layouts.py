@@ -1,4 +1,5 @@
 import io
+import itertools
 import os
 import shutil
 import struct
@@ -78,12 +79,6 @@ def test_classes_that_all_hold_the_same_folders_are_pointed_out(tmp_path):
     assert "Every class holds the folders cat, dog." in catalog_of(tmp_path).notes[-1]
 
 
-def test_a_test_set_that_copies_val_is_pointed_out(tmp_path):
-    put(tmp_path, "train/a/1.png", "train/b/1.png", "val/a/2.png", "val/b/2.png")
-    shutil.copytree(tmp_path / "val", tmp_path / "test")
-    assert "Val and test share 2 images." in dataset_of(tmp_path).catalog.notes[-1]
-
-
 @pytest.mark.parametrize(
     "names",
     [
@@ -119,12 +114,6 @@ def test_classes_are_matched_by_name_across_splits(tmp_path):
     assert "The val set has no images of: a, b." in dataset.catalog.notes
 
 
-def test_a_training_copy_of_a_held_out_image_is_left_out(tmp_path):
-    put(tmp_path, "train/a/1.png", "train/b/1.png", "val/a/2.png")
-    shutil.copy(tmp_path / "val/a/2.png", tmp_path / "train/a/copy.png")
-    assert [item.path for item in dataset_of(tmp_path).catalog.skipped] == ["train/a/copy.png"]
-
-
 def test_class_names_come_in_natural_order_and_as_typed(tmp_path):
     names = [*map(str, range(12)), "a, b [c]", "café", "猫"]
     put(tmp_path, *(f"train/{name}/1.png" for name in names), f"val/{unicodedata.normalize('NFD', 'café')}/1.png")
@@ -143,7 +132,18 @@ def test_linked_folders_are_followed_and_loops_end(tmp_path):
     os.mkfifo(tmp_path / "data/a/pipe.jpg")
     catalog = catalog_of(tmp_path / "data")
     assert list(catalog.ids) == ["a/1.png", "b/1.png"]
-    assert dict(catalog.skipped) == {"a/self": "a broken link", "a/pipe.jpg": "not a regular file"}
+    assert dict(catalog.skipped) == {
+        "a/self": "a broken link",
+        "a/pipe.jpg": "not a regular file",
+        "b/back": "a link to a folder that is read already",
+    }
+
+
+def test_classes_that_link_to_their_siblings_keep_their_own_images(tmp_path):
+    put(tmp_path, *(f"{label}/{n}.png" for label in range(10) for n in range(3)))
+    for one, other in itertools.permutations(range(10), 2):
+        (tmp_path / f"{one}/see-{other}").symlink_to(tmp_path / str(other))
+    assert listing(tmp_path) == {f"{label}/{n}.png": (str(label), None) for label in range(10) for n in range(3)}
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ import vision_cli
 from support.engine import fit, plan_of
 from support.images import colour_folder
 from support.shell import install
-from vision_cli import DataSummary, Predictor, VisionError, check_plugin, dataset_plugin, samples_from_torch
+from vision_cli import DataSummary, Predictor, Sample, VisionError, check_plugin, dataset_plugin, samples_from_torch
 from vision_cli.authoring.summary import example_config, example_network
 from vision_cli.inference.model_file import read_info
 from vision_cli.registry import discovery
@@ -291,3 +291,14 @@ def test_a_model_that_its_library_has_changed_names_the_library_and_both_version
         assert "pip install timm==1.0.22" in said
     assert "does not say which timm wrote it" in complaint({})
     assert "The plugin 'timm' has changed" in complaint(info["versions"])
+
+
+def test_labels_that_are_no_classes_are_refused():
+    @dataset_plugin()
+    def gaps():
+        yield from (Sample(np.full((4, 4), n, np.uint8), label) for n, label in enumerate([0, 1, np.float32("nan")]))
+
+    with pytest.raises(VisionError, match="gives NaN as the label of #0000002"):
+        check_plugin(gaps)
+    with pytest.raises(VisionError, match=r"Item 1 of the Dataset has the label 0\.2"):
+        list(samples_from_torch([(np.zeros((4, 4)), label) for label in torch.tensor([1.0, 0.2])]))

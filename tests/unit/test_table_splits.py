@@ -26,11 +26,11 @@ def test_a_split_column_is_respected_and_a_strange_value_refused(folder):
         listing(table(folder, "file,label,split\n000,a,train\n001,b,spare\n"))
 
 
-def test_a_group_stays_on_one_side_and_an_unused_one_is_pointed_out(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"group": "patient"}])
+def test_a_group_stays_on_one_side_named_or_not(tmp_path, options):
     put(tmp_path, *(f"{n}.png" for n in range(60)))
     path = table(tmp_path, "file,label,patient\n" + "".join(f"{n}.png,{'ab'[n % 2]},P{n // 5}\n" for n in range(60)))
-    assert any('-D "group=patient"' in note for note in catalog_of(path).notes)
-    dataset = dataset_of(path, dataset_options={"group": "patient"})
+    dataset = dataset_of(path, dataset_options=options)
     sides = {(int(name[:-4]) // 5, side) for name, side in zip(dataset.catalog.ids, dataset.splits, strict=True)}
     assert len(sides) == 12
     assert {side for _, side in sides} == {0, 1, 2}

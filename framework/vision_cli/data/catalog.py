@@ -286,7 +286,7 @@ def _lost_contrast(catalog: Catalog) -> list[str]:
     low, high = catalog.facts["low"], catalog.facts["high"]
     shared, notes = f"All deep images share the scale {scale[0]:g} to {scale[1]:g}", []
     if beyond := catalog.ids[(low < scale[0]) | (high > scale[1])].tolist():
-        notes.append(f"{shared}. So that they keep their contrast, values beyond it are clipped in {some(beyond, 3)}.")
+        notes.append(f"{shared}. So that they keep their contrast, it leaves out the far values of {some(beyond, 3)}.")
     levels = round(255 * float(np.nanmedian(high - low)) / (scale[1] - scale[0]))
     if levels < _FEW_LEVELS:
         notes.append(

@@ -86,11 +86,13 @@ def sides_of(data: bytes) -> NDArray[np.void]:
     return sides[np.unique(sides["digest"], return_index=True)[1]]
 
 
-def pinned_dataset(catalog: Catalog, pin: Pin) -> Dataset:
+def pinned_dataset(catalog: Catalog, pin: Pin, *, fold: bool = False) -> Dataset:
     """The pinned split of today's catalog, which must not have changed."""
     rows = loads(pin.data)
     in_use, left_out = {row.id for row in rows}, {storable(item.path) for item in pin.left_out}
-    catalog = catalog.select(np.array([name in in_use or storable(name) not in left_out for name in catalog.ids], bool))
+    partial = fold and any(row.split == "val" for row in rows)  # A fold's own list lacks the test images.
+    counted = [name in in_use or not (partial or storable(name) in left_out) for name in catalog.ids]
+    catalog = catalog.select(np.array(counted, bool))
     now = zip(catalog.ids.tolist(), catalog.digests.tolist(), catalog.labels.tolist(), strict=True)
     if changed := changes(rows, [Pinned(name, f"{d:016x}", catalog.names[label], "") for name, d, label in now]):
         raise VisionError(

@@ -111,6 +111,7 @@ def load_pixels(
         return store, {}
     writers = [_PackWriter(store, cache)]
     if also and also != rule:
+        cache.make_room(len(missing) * writers[0].each)  # First, because the other packs are about to be in use.
         second = _cached(images, digests, also, cache, progress)
         if (second.pack_of[missing] == _NOT_CACHED).any():
             writers.append(_PackWriter(second, cache))

@@ -97,27 +97,25 @@ def _listed(request: TrainSpec, past: Past, cache: Cache, progress: Progress) ->
     return request.model_copy(update={"dataset": catalog.plugin.name, "dataset_options": catalog.options}), catalog
 
 
-def _resolved(request: TrainSpec, data: DataSummary, catalog: Catalog, past: Past) -> TrainSpec:
+def _resolved(request: TrainSpec, plugin: Plugin, data: DataSummary, catalog: Catalog, past: Past) -> TrainSpec:
     if past.resolved:
         return request
-    return resolve(
-        request, discovery.load("model", request.plugin), data, catalog.plugin, past.start.info if past.start else None
-    )
+    return resolve(request, plugin, data, catalog.plugin, past.start.info if past.start else None)
 
 
-def _sized(request: TrainSpec, catalog: Catalog, past: Past) -> TrainSpec:
+def _sized(request: TrainSpec, plugin: Plugin, catalog: Catalog, past: Past) -> TrainSpec:
     """Settle the image size before the split, because the split needs the images decoded."""
     may_train = catalog if request.split else catalog.select(catalog.given <= TRAIN)
     need_two_classes(may_train.classes)
     data = DataSummary(len(may_train.classes), len(may_train), may_train.side, may_train.channels)
-    config = _resolved(request, data, catalog, past)
+    config = _resolved(request, plugin, data, catalog, past)
     return request.model_copy(update={"img_size": config.img_size, "channels": config.channels})
 
 
 def _split(request: TrainSpec, catalog: Catalog, past: Past, cache: Cache, progress: Progress) -> Dataset:
     refuse_unreadable(catalog, request.strict)
     if past.pin:
-        dataset = pinned_dataset(catalog, past.pin)
+        dataset = pinned_dataset(catalog, past.pin, fold=request.fold is not None)
     else:
         ties = find_ties(catalog, request.group_by, cache, progress, past.seen.outside(catalog, cache, progress))
         dataset = split_catalog(catalog, ties, request, past.seen, past.history)
@@ -130,22 +128,24 @@ def _split(request: TrainSpec, catalog: Catalog, past: Past, cache: Cache, progr
 def preview(request: TrainSpec, past: Past, cache: Cache, progress: Progress) -> tuple[TrainSpec, Dataset]:
     """The config and the split. Only thumbnails are decoded."""
     request, catalog = _listed(request, past, cache, progress)
-    request, rule = _sized(request, catalog, past), thumbnail_rule(catalog.value_range)
+    plugin = discovery.load("model", request.plugin)
+    request, rule = _sized(request, plugin, catalog, past), thumbnail_rule(catalog.value_range)
     _, damaged = load_pixels(catalog.images.tolist(), catalog.digests, rule, cache, progress)
     dataset = _split(request, catalog.without(damaged, unreadable=True), past, cache, progress)
-    return _resolved(request, dataset.summary, catalog, past), dataset
+    return _resolved(request, plugin, dataset.summary, catalog, past), dataset
 
 
 def make_plan(request: TrainSpec, past: Past, cache: Cache, progress: Progress) -> Plan:
     request, catalog = _listed(request, past, cache, progress)
-    request, start = _sized(request, catalog, past), past.start
+    plugin = discovery.load("model", request.plugin)
+    request, start = _sized(request, plugin, catalog, past), past.start
     inherited = start.info.preprocessing.value_range if start and start.info else None
     rule = DecodeRule(request.img_size, request.channels, past.value_range or inherited or catalog.value_range)
     thumbnails = thumbnail_rule(catalog.value_range) if rule.value_range == catalog.value_range else None
     pixels, damaged = load_pixels(catalog.images.tolist(), catalog.digests, rule, cache, progress, thumbnails)
     # Some damage shows only in a full decode, and those files must not shape the split.
     dataset = _split(request, catalog.without(damaged, unreadable=True), past, cache, progress)
-    config = _resolved(request, dataset.summary, catalog, past)
+    config = _resolved(request, plugin, dataset.summary, catalog, past)
     if len(dataset.catalog) < len(catalog):
         pixels = pixels.select(look_up(dataset.catalog.digests, catalog.digests))
     if pixels.uncached:
@@ -169,7 +169,7 @@ def make_plan(request: TrainSpec, past: Past, cache: Cache, progress: Progress) 
             value_range=rule.value_range,
         ),
     )
-    return Plan(config, discovery.load("model", config.plugin), dataset, pixels, info, start)
+    return Plan(config, plugin, dataset, pixels, info, start)
 
 
 def _statistics(pixels: PixelStore, dataset: Dataset) -> tuple[list[float], list[float]]:
