@@ -52,7 +52,7 @@ def test_a_changed_split_or_grouping_starts_afresh_and_split_from_overrides(visi
 
 
 def test_two_runs_are_compared_on_what_neither_has_seen_with_today_s_labels(vision, tmp_path):
-    names = [f"{name}/paired{n}.png" for name in ("red", "green", "blue") for n in range(50)]
+    names = [f"{name}/week{n}.png" for name in ("red", "green", "blue") for n in range(50)]
     data = put(tmp_path / "d", *(name for name in names if "4" not in name))
     weak = vision.train("--data", data, "--lr", 1e-7, "--epochs", 1)
     strong = vision.train("--data", put(data, *names), "--epochs", 4)

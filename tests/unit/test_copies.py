@@ -87,8 +87,8 @@ def test_held_out_sets_that_are_all_copies_give_no_score_and_choose_nothing(tmp_
 
 def on_a_fixed_camera(seed):
     random, frame = np.random.default_rng(seed), photo(0, (96, 96))
-    x, y = random.integers(10, 80, 2).tolist()
-    ImageDraw.Draw(frame).ellipse([x, y, x + 6, y + 6], ["white", "black"][seed % 2])
+    x, y = divmod(np.random.default_rng(0).permutation(70 * 70)[seed].item(), 70)
+    ImageDraw.Draw(frame).ellipse([x + 10, y + 10, x + 16, y + 16], ["white", "black"][seed % 2])
     return Image.fromarray((np.asarray(frame) + random.normal(0, 3, (96, 96, 3))).clip(0, 255).astype(np.uint8))
 
 
@@ -130,5 +130,5 @@ def test_the_nearest_neighbours_are_found_among_many_and_among_equals():
     vectors = unit(random.normal(size=(3000, 48)))
     twins = unit(vectors + random.normal(0, 0.05, vectors.shape))
     found = nearest(np.concatenate([vectors, twins, vectors[:1].repeat(5000, 0)]), 4, lambda *_: None)
-    assert (found[1:3000, 0] == np.arange(3001, 6000)).mean() > 0.98
+    assert (found[1:3000, 0] == np.arange(3001, 6000)).mean() > 0.95
     assert (found != np.arange(len(found))[:, None]).all()

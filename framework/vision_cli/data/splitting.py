@@ -172,7 +172,9 @@ def _remembered(digests: NDArray[np.uint64], splits: Codes, earlier: Earlier | N
 def _doubts(catalog: Catalog, ties: Ties, splits: Codes, seen: Seen) -> Codes:
     of_val = ties.doubts(np.union1d(catalog.digests[splits == TRAIN], seen.trained))
     of_test = ties.doubts(np.union1d(catalog.digests[splits != TEST], seen.all))
-    return np.select([splits == VAL, splits == TEST], [of_val, of_test], Doubt.NONE)
+    # Where validation images were set aside from train, the data's own ones may repeat those too.
+    of_given_val = ties.doubts(np.union1d(catalog.digests[catalog.given <= TRAIN], seen.trained))
+    return np.select([catalog.given == VAL, splits == VAL, splits == TEST], [of_given_val, of_val, of_test], Doubt.NONE)
 
 
 def _about_copies(ties: Ties) -> list[str]:

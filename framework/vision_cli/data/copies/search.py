@@ -18,10 +18,10 @@ from vision_cli.data.parallel import in_threads
 from vision_cli.data.pixels import Indices, PixelStore, load_pixels
 from vision_cli.data.progress import Progress
 
-# `sure` pairs leave no doubt. `same` ones differ only by resizing or compression, and `distinct` ones are far more
-# alike than either is to its other neighbours.
-PAIRS = np.dtype([("first", "u8"), ("second", "u8"), ("sure", "?"), ("same", "?"), ("distinct", "?")])
-_VERSION = 1  # Part of the cache's key: raise it when the same images would give other pairs.
+# A pair that is no `copy` only shares a scene. `sure` copies leave no doubt, `same` ones differ only by resizing or
+# compression, and `distinct` ones are far more alike than either is to its other neighbours.
+PAIRS = np.dtype([("first", "u8"), ("second", "u8"), *((flag, "?") for flag in ("copy", "sure", "same", "distinct"))])
+_VERSION = 2  # Part of the cache's key: raise it when the same images would give other pairs.
 _CHUNK = 128
 _LEAST_LIKENESS = 0.78
 _DRAWING, _PLAIN, _TEXTURED = range(3)
@@ -74,7 +74,12 @@ def _search(store: PixelStore, progress: Progress) -> NDArray[Any]:
         return fits, kinds
 
     fits, kinds = map(np.concatenate, zip(*by_chunk(fit, count, "comparing"), strict=True))
-    firsts, places, tolerances, margins = _worth_measuring(others, fits["likeness"], kinds)
+    own_margins = 1 - np.sort(fits["likeness"], 1)[:, neighbours // 4]
+    firsts, places, tolerances, margins = _worth_measuring(others, fits["likeness"], own_margins, kinds)
+    near = fits["likeness"] > _LEAST_LIKENESS
+    in_scene, place = np.nonzero(near & (near.mean(1, keepdims=True) >= 0.5))
+    scenes = np.zeros(len(in_scene), PAIRS)
+    scenes["first"], scenes["second"] = store.digests[in_scene], store.digests[others[in_scene, place]]
     seconds, fits = others[firsts, places], fits[firsts, places]
 
     def measure(pairs: Indices) -> NDArray[Any]:
@@ -90,7 +95,8 @@ def _search(store: PixelStore, progress: Progress) -> NDArray[Any]:
     pairs["same"] = ~measures["edited"] & (spot < 0.05) & (colour < 5)
     pairs["distinct"] = distance < 0.1 * margins
     # A copy may have been made grey or tinted, but then nothing else may differ.
-    return pairs.compress((distance < tolerances) & ((colour < 12) | (distance < 0.1 * tolerances)))
+    pairs["copy"] = (distance < tolerances) & ((colour < 12) | (distance < 0.1 * tolerances))
+    return np.concatenate([pairs[pairs["copy"]], scenes])
 
 
 def _kinds(planes: Floats) -> NDArray[np.int8]:
@@ -100,7 +106,7 @@ def _kinds(planes: Floats) -> NDArray[np.int8]:
 
 
 def _worth_measuring(
-    others: Indices, likeness: Floats, kinds: NDArray[np.int8]
+    others: Indices, likeness: Floats, own_margins: Floats, kinds: NDArray[np.int8]
 ) -> tuple[Indices, Indices, Floats, Floats]:
     """The pairs that may be copies, once each: an image, its neighbour's place, their tolerance and their margin.
 
@@ -108,7 +114,6 @@ def _worth_measuring(
     such as digits match by chance, so the distance that they are allowed falls steeply with their margin.
     """
     rows = np.arange(len(others))[:, None]
-    own_margins = 1 - np.sort(likeness, 1)[:, likeness.shape[1] // 4]
     margins = (own_margins[:, None] + own_margins[others]) / 2
     kind = np.maximum(kinds[:, None], kinds[others])
     tolerances = np.clip(np.where(kind == _DRAWING, 0.15, 0.8) * margins**3, 0.0007, 0.05) + 0.03 * (kind == _TEXTURED)

@@ -15,11 +15,12 @@ def copies_among(pairs: NDArray[Any], digests: NDArray[np.uint64], labels: Codes
     pairs, links = pairs[(links >= 0).all(0)], links[:, (links >= 0).all(0)]
     # A crowd is one scene that many images share, as from a fixed camera. In it, only a pair that stands out counts.
     crowded = _in_a_crowd(links, labels)
+    sure = pairs["sure"] & ~crowded
     # An edit that changes the label, such as mirroring an arrow, is the very thing to learn.
-    consistent = (labels[links[0]] == labels[links[1]]) | (pairs["same"] & pairs["sure"] & ~crowded)
-    kept = consistent & (pairs["distinct"] | ~crowded)
+    consistent = (labels[links[0]] == labels[links[1]]) | (pairs["same"] & sure)
+    kept = pairs["copy"] & consistent & (pairs["distinct"] | ~crowded)
     kept[kept] = ~_in_a_crowd(links[:, kept], labels)
-    return links[:, kept], (pairs["sure"] & ~crowded)[kept]
+    return links[:, kept], sure[kept]
 
 
 def _in_a_crowd(links: Codes, labels: Codes) -> NDArray[np.bool_]:
