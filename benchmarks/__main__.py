@@ -3,12 +3,12 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import commands, plot, queueing, reading, serving, training
+from benchmarks import commands, copies, plot, queueing, reading, serving, training
 from benchmarks.harness import Bench
 
 BY_DEFAULT = [
     *(training.cifar10, training.cifar10_cnn, training.ants_bees, training.trashnet, training.recipes),
-    *(training.sweep, training.wrong_labels, reading.large_photos, reading.many_files, reading.duplicates),
+    *(training.sweep, training.wrong_labels, reading.large_photos, reading.many_files, copies.copies),
     *(queueing.startup, queueing.steps, queueing.kills, queueing.listing, serving.serve, commands.commands),
 ]
 JOBS = {job.__name__: job for job in (*BY_DEFAULT, training.gpu, plot.plot)}

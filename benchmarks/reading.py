@@ -1,9 +1,6 @@
 """Reading, auditing and predicting on many or large files."""
 
-import shutil
 import sys
-
-from PIL import Image
 
 from benchmarks import inputs
 from benchmarks.harness import COMMAND, Bench, Home, peak_memory, ratio, timed
@@ -67,21 +64,3 @@ def many_files(bench: Bench) -> None:
                 seconds, megabytes = peak_memory(command, home.variables)
                 each = f"{seconds / count * 1e6:.0f} µs, {megabytes / count * 1e3:.2f} kB"
                 bench.report("many_files", f"{name}, {count:,}", [seconds], peak=f"{megabytes:.0f} MB", per_file=each)
-
-
-def duplicates(bench: Bench) -> None:
-    """How many half-size, quality-50 copies `data check` finds, and how much of CIFAR-10 it flags."""
-    with bench.home() as home:
-        for name in ("trashnet", "hymenoptera"):
-            shutil.rmtree(root := bench.work / "copies", ignore_errors=True)
-            originals = [path for path in shutil.copytree(bench.data / name, root).rglob("*.*") if path.is_file()]
-            for path in originals:
-                Image.open(path).convert("RGB").reduce(2).save(f"{path}.copy.jpg", quality=50)
-            timing = home("data", "check", root, "--json")
-            found = sum(f"{path}.copy.jpg" in group for group in timing.json["duplicates"] for path in group)
-            bench.report("duplicates", f"{name}; target 95%", [timing.seconds], found=f"{found / len(originals):.1%}")
-        timing = home("data", "check", bench.data / "cifar10", "--json")
-        flagged = sum(map(len, timing.json["duplicates"]))
-        bench.report(
-            "duplicates", "cifar10; target under 0.5%", [timing.seconds], flagged=f"{flagged} ({flagged / 60_000:.2%})"
-        )

@@ -7,11 +7,17 @@ import statistics
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from benchmarks.harness import ROOT, Bench, ratio
 
 EXAMPLES = ROOT / "examples"
 Peers = dict[str, tuple[float, list[object]]]  # The target ratio, and the script with its arguments.
+
+
+def _as_published(run: dict[str, Any], metric: str) -> Any:
+    """Peers and published figures score the whole of a given split, with its copies of training images."""
+    return run["metrics"].get(f"{metric}_with_copies", run["metrics"][metric])
 
 
 def _race(
@@ -25,7 +31,7 @@ def _race(
         with bench.home(**_with_rebuilt_cifar(bench)) as home:
             for side, words in sides.items():
                 timing = home.train(*ours, *words, "--seed", seed)
-                results.setdefault(side, []).append((timing.seconds, timing.json["metrics"][metric]))
+                results.setdefault(side, []).append((timing.seconds, _as_published(timing.json, metric)))
         for side, (_, (script, *words)) in peers.items():
             timing = bench.peer(str(script), *words, seed)
             results.setdefault(side, []).append((timing.seconds, float(timing.output)))
@@ -101,7 +107,7 @@ def gpu(bench: Bench) -> None:
         runs = [home.train(*words, *on_gpu, "--seed", seed).json for seed in bench.seeds]
     seconds = [run["results"]["timings"]["training"] for run in runs]
     bench.report(
-        "cifar10_94", "training alone; target 94% in 10 s", seconds, [r["metrics"]["test_accuracy"] for r in runs]
+        "cifar10_94", "training alone; target 94% in 10 s", seconds, [_as_published(r, "test_accuracy") for r in runs]
     )
 
 
@@ -127,7 +133,7 @@ def recipes(bench: Bench) -> None:
     for name, (least, words) in jobs.items():
         with bench.home() as home:
             timing = home.train(*words)
-        accuracy = timing.json["metrics"]["test_accuracy"] or timing.json["metrics"]["val_accuracy"]
+        accuracy = _as_published(timing.json, "test_accuracy") or _as_published(timing.json, "val_accuracy")
         verdict = {"target": f"{least:.1%}: {'met' if accuracy >= least else 'MISSED'}"} if least else {}
         bench.report("recipes", name, [timing.seconds], [accuracy], **verdict)
 

@@ -4,9 +4,9 @@ from __future__ import annotations  # Or `inspect.signature` would fail on the t
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -45,6 +45,17 @@ if TYPE_CHECKING:
 log = logging.getLogger("vision")
 _CANCEL_SECONDS = 12
 Age = timedelta | str
+
+
+def _listed[**Arguments](each: Callable[Arguments, Iterator[Run]]) -> Callable[Arguments, list[Run]]:
+    """The same method, with the same arguments, giving a list."""
+
+    @wraps(each, assigned=())
+    def runs(*args: Arguments.args, **kwargs: Arguments.kwargs) -> list[Run]:
+        """Newest first, or best first by the metric that `sort` names."""
+        return list(each(*args, **kwargs))
+
+    return runs
 
 
 class Client:
@@ -142,7 +153,7 @@ class Client:
     def run(self, run: Reference) -> Run:
         return explain(self.store.database, self.settings, [self.store.run(self._id(run))])[0]
 
-    def runs(
+    def each_run(
         self,
         *,
         status: Sequence[str] = (),
@@ -158,13 +169,16 @@ class Client:
         reverse: bool = False,
         limit: int | None = None,
         offset: int = 0,
-    ) -> list[Run]:
-        """Newest first, or best first by the metric that `sort` names."""
+    ) -> Iterator[Run]:
+        """Newest first, or best first by the metric that `sort` names. Runs are read as they are needed."""
         statuses, tags = ([value] if isinstance(value, str) else value for value in (status, tag))
         newest, oldest = (None if age is None else _span(age) for age in (older_than, since))
         parent_id = None if parent is None else self._id(parent)
         which = Filter(statuses, plugin, dataset, tags, user, oldest, newest, parent_id, children)
-        return explain(self.store.database, self.settings, self.store.runs(which, sort, reverse, limit, offset))
+        for page in self.store.pages(which, sort, reverse, limit, offset):
+            yield from explain(self.store.database, self.settings, page)
+
+    runs = _listed(each_run)
 
     def logs(self, run: Reference) -> str:
         return "".join(f"{entry.text}\n" for entry in self.store.logs(self.run(run).id))

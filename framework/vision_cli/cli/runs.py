@@ -63,7 +63,7 @@ def list_runs(
     """List runs, newest first."""
     one_of(json=as_json, csv=as_csv)
     paged = limit is None and not as_json and not as_csv
-    runs = client().runs(
+    found = client().each_run(
         status=status or (),
         plugin=plugin,
         dataset=dataset,
@@ -78,8 +78,10 @@ def list_runs(
         limit=_PAGE + 1 if paged else limit or None,
     )
     if as_json:
-        print_json_list(run.as_dict() for run in runs)
-    elif as_csv:
+        print_json_list(run.as_dict() for run in found)
+        return
+    runs = list(found)
+    if as_csv:
         _csv(runs)
     elif not runs:
         filtered = any((status, plugin, dataset, tag, user, since, older_than, parent))

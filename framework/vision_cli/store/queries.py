@@ -4,7 +4,7 @@ import os
 import socket
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime, timedelta
@@ -134,6 +134,11 @@ class Store:
     def runs(
         self, which: Filter, sort: str | None = None, reverse: bool = False, limit: int | None = None, offset: int = 0
     ) -> list[Run]:
+        return [run for page in self.pages(which, sort, reverse, limit, offset) for run in page]
+
+    def pages(
+        self, which: Filter, sort: str | None, reverse: bool, limit: int | None, offset: int
+    ) -> Iterator[list[Run]]:
         """Newest first, or best first by a metric. Runs without that metric come last."""
         query, limit = select(runs.c.id).where(*which.conditions()), limit and min(limit, MAX_ID - offset)
         with self.database.read() as connection:
@@ -142,7 +147,10 @@ class Store:
                 ids = list(connection.scalars(ordered.limit(limit).offset(offset)))
             else:
                 ids = self._ranked(connection, query, str(sort), reverse, limit and limit + offset)[offset:]
-            return [run for chunk in batched(ids, _CHUNK, strict=False) for run in self._load(connection, chunk)]
+        for chunk in batched(ids, _CHUNK, strict=False):
+            with self.database.read() as connection:  # Not held while the caller works: it may write to a slow pipe.
+                page = self._load(connection, chunk)
+            yield page
 
     def _ranked(
         self, connection: Connection, query: Select[Any], name: str, reverse: bool, most: int | None
