@@ -1,5 +1,6 @@
 """Edited copies are found, and images that merely look alike are not taken for them."""
 
+import gzip
 import shutil
 
 import numpy as np
@@ -9,9 +10,15 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from support.engine import dataset_of, fit
 from support.images import photo, put
 from vision_cli import Predictor
+from vision_cli.data.cache import Cache
 from vision_cli.data.copies.neighbours import nearest
 from vision_cli.data.copies.planes import unit
+from vision_cli.data.dataset import Origin
+from vision_cli.data.manifest import Pin, pinned_dataset
+from vision_cli.data.progress import silent
 from vision_cli.data.split import TEST, TRAIN, VAL
+from vision_cli.data.ties import find_ties
+from vision_cli.settings import load_settings
 
 EDITS = {
     "resized": lambda image: image.resize((70, 52)),
@@ -83,6 +90,21 @@ def test_held_out_sets_that_are_all_copies_give_no_score_and_choose_nothing(tmp_
     assert all(name.startswith("train/") for name in record.plan.dataset.catalog.ids[record.plan.dataset.rows(VAL)])
     assert "test" not in record.outcome.scores
     assert "There is no test score, because all 20 images" in record.outcome.notes[0]
+
+
+def test_a_run_that_was_split_before_copies_were_sought_resumes_with_a_true_test_score(tmp_path):
+    for seed in range(12):
+        save(photo(seed), tmp_path / "ab"[seed % 2] / f"{seed:02}.png")
+    save(ImageOps.mirror(photo(0)), tmp_path / "a/mirrored.png")
+    catalog, sides = dataset_of(tmp_path).catalog, {"08": "val", "09": "val", "10": "test", "11": "test", "mi": "test"}
+    rows = [
+        f"{name},{digest:016x},{name[0]},{sides.get(name[2:4], 'train')}"
+        for name, digest in zip(catalog.ids, catalog.digests.tolist(), strict=True)
+    ]
+    pin = Pin(1, gzip.compress("\n".join(["id,digest,label,split", *rows]).encode()), [], [], Origin())
+    dataset = pinned_dataset(catalog, pin, lambda found: find_ties(found, None, Cache(load_settings()), silent))
+    assert dataset.describe()["counts"] == {"train": 8, "val": 2, "test": 2, "skipped": 1}
+    assert dataset.skipped[0].path == "a/mirrored.png"
 
 
 def on_a_fixed_camera(seed):

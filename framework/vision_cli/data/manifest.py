@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from vision_cli.data.dataset import Dataset, Origin
 from vision_cli.data.groups import Grouping
 from vision_cli.data.index import look_up
 from vision_cli.data.keeping import SIDES
+from vision_cli.data.split import TEST
 from vision_cli.data.ties import Digests, Doubt, Ties
 from vision_cli.errors import VisionError, some, storable
 from vision_cli.registry.contracts import Skipped
@@ -86,7 +88,7 @@ def sides_of(data: bytes) -> NDArray[np.void]:
     return sides[np.unique(sides["digest"], return_index=True)[1]]
 
 
-def pinned_dataset(catalog: Catalog, pin: Pin, *, fold: bool = False) -> Dataset:
+def pinned_dataset(catalog: Catalog, pin: Pin, ties_of: Callable[[Catalog], Ties], *, fold: bool = False) -> Dataset:
     """The pinned split of today's catalog, which must not have changed."""
     rows = loads(pin.data)
     in_use, left_out = {row.id for row in rows}, {storable(item.path) for item in pin.left_out}
@@ -99,6 +101,7 @@ def pinned_dataset(catalog: Catalog, pin: Pin, *, fold: bool = False) -> Dataset
             f"The data has changed since run {pin.run} began ({changed}). Put that back and resume, or submit a "
             "new run."
         )
+    splits, doubts = np.array([(_CODES[row.split], row.doubted) for row in rows], np.int64).T
     if rows[0].unit:
         units = np.array([int(row.unit, 16) for row in rows], np.uint64)
     else:  # Such a list was split by identical files and the dataset's own groups alone.
@@ -106,7 +109,8 @@ def pinned_dataset(catalog: Catalog, pin: Pin, *, fold: bool = False) -> Dataset
         units = Ties(
             pictures, picture_of, np.empty((2, 0), np.int64), np.empty(0, bool), Grouping(catalog.groups)
         ).units
-    splits, doubts = np.array([(_CODES[row.split], row.doubted) for row in rows], np.int64).T
+        # The run must go on with the same training and validation images, but its test score can still be made true.
+        doubts = np.where(splits == TEST, ties_of(catalog).doubts(catalog.digests[splits != TEST]), Doubt.NONE)
     classes, skipped = catalog.classes, [item for item in pin.left_out if item.path not in in_use]
     catalog = replace(catalog, notes=pin.notes, skipped=skipped)
     return Dataset(catalog, classes, catalog.targets(classes), splits, units, doubts, pin.origin, sides_of(pin.data))

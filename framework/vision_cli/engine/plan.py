@@ -18,7 +18,7 @@ from vision_cli.data.progress import Progress
 from vision_cli.data.seen import Seen
 from vision_cli.data.split import TRAIN, VAL
 from vision_cli.data.splitting import need_two_classes, split_catalog
-from vision_cli.data.ties import find_ties
+from vision_cli.data.ties import Ties, find_ties
 from vision_cli.engine.resolve import resolve
 from vision_cli.errors import VisionError, plural
 from vision_cli.inference.model_file import ModelInfo, Preprocessing, is_model_file, read_info
@@ -114,11 +114,14 @@ def _sized(request: TrainSpec, plugin: Plugin, catalog: Catalog, past: Past) -> 
 
 def _split(request: TrainSpec, catalog: Catalog, past: Past, cache: Cache, progress: Progress) -> Dataset:
     refuse_unreadable(catalog, request.strict)
+
+    def ties_of(found: Catalog) -> Ties:
+        return find_ties(found, request.group_by, cache, progress, past.seen.outside(found, cache, progress))
+
     if past.pin:
-        dataset = pinned_dataset(catalog, past.pin, fold=request.fold is not None)
+        dataset = pinned_dataset(catalog, past.pin, ties_of, fold=request.fold is not None)
     else:
-        ties = find_ties(catalog, request.group_by, cache, progress, past.seen.outside(catalog, cache, progress))
-        dataset = split_catalog(catalog, ties, request, past.seen, past.history)
+        dataset = split_catalog(catalog, ties_of(catalog), request, past.seen, past.history)
         dataset = pooled(dataset, request.folds, past.seen.trained) if request.folds else dataset
     if request.folds and request.fold and not len(dataset.rows(VAL)):
         return one_fold(dataset, request.folds, request.fold, past.seen.trained)
