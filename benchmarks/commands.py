@@ -65,9 +65,10 @@ def _on_data(client: Client, data: Path, out: Path) -> Pairs:
 
 def _on_runs(client: Client) -> Pairs:
     return {
-        "runs list --json of 10,000": (
-            ["runs", "list", "--json", "--limit", 10_000],
-            lambda: client.runs(limit=10_000),
+        "runs list --json": (["runs", "list", "--json"], lambda: sum(1 for _ in client.each_run())),
+        "runs prune --dry-run": (
+            ["runs", "prune", "--older-than", "0s", "--dry-run"],
+            lambda: client.prune(timedelta(0), dry_run=True),
         ),
         "runs alias": (["runs", "alias", 1, "best"], lambda: client.alias(1, "best")),
         "runs prune of none": (["runs", "prune", "--older-than", "1d"], lambda: client.prune(timedelta(days=1))),
