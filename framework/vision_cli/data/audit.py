@@ -84,7 +84,7 @@ class Audit:
     def sizes(self) -> dict[str, list[int]]:
         """The width and height of the smallest, the median and the largest image."""
         facts = self.catalog.facts
-        order = np.argsort(facts["width"].astype(np.int64) * facts["height"])
+        order = np.argsort(self.catalog.sides)
         picks = {"smallest": order[0], "median": order[len(order) // 2], "largest": order[-1]}
         return {name: [int(facts["width"][row]), int(facts["height"][row])] for name, row in picks.items()}
 
@@ -172,7 +172,7 @@ def _aspects(catalog: Catalog) -> Any:
 
 def _outliers(catalog: Catalog) -> list[Outlier]:
     facts, aspects = catalog.facts, _aspects(catalog)
-    sides = np.sqrt(facts["width"].astype(float) * facts["height"]) / max(catalog.side, 1)
+    sides = catalog.sides / max(catalog.side, 1)
     odd = {
         "much smaller than most": sides < 1 / _ODD_SIDE,
         "much larger than most": sides > _ODD_SIDE,

@@ -60,9 +60,16 @@ class Catalog:
         return [self.names[label] for label in np.unique(self.labels)]
 
     @property
+    def sides(self) -> NDArray[np.float64]:
+        """For each image, the side of a square of its area."""
+        widths: NDArray[np.float64] = self.facts["width"].astype(float)  # Untyped, these cost mypy a minute.
+        heights: NDArray[np.float64] = self.facts["height"].astype(float)
+        return np.sqrt(widths * heights)
+
+    @property
     def side(self) -> int:
         """The side of a square as large as the median image."""
-        return round(float(np.median(np.sqrt(self.facts["width"].astype(float) * self.facts["height"]))))
+        return round(float(np.median(self.sides)))
 
     @property
     def channels(self) -> int:

@@ -54,7 +54,9 @@ def read_tiff(data: bytes, max_pixels: int) -> NDArray[Any]:
         array = np.moveaxis(array, 0, -1)
     if tags.get(TiffImagePlugin.EXTRASAMPLES) == (1,) and array.dtype.kind == "u":  # Premultiplied by alpha.
         opaque = np.iinfo(array.dtype).max
-        array[..., :-1] = (array[..., :-1] * (np.float32(opaque) / np.maximum(array[..., -1:], 1))).clip(0, opaque)
+        alpha = np.maximum(array[..., -1:], 1)
+        gain = np.float32(opaque) / alpha
+        array[..., :-1] = (array[..., :-1] * gain).clip(0, opaque)
     return _upright(np.atleast_3d(array), tags.get(ExifTags.Base.Orientation))
 
 

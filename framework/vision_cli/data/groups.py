@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vision_cli.data.catalog import Catalog
-from vision_cli.data.copies.planes import blur, planes_of
+from vision_cli.data.copies.planes import Floats, blur, planes_of
 from vision_cli.data.split import Codes
 from vision_cli.errors import VisionError, plural, quoted
 from vision_cli.registry.contracts import GroupHint
@@ -190,7 +190,8 @@ def _borne_out(codes: Codes, finer: Codes, labels: Codes, thumbnails: Thumbnails
         return False
     needed, places = np.unique(np.column_stack([rows, mates, strangers]), return_inverse=True)
     looks = blur(planes_of(thumbnails(needed)), 2.0)[:, :, 2::4, 2::4].transpose(1, 0, 2, 3).reshape(len(needed), -1)
-    distances = np.linalg.norm(looks[places[:, 1:]] - looks[places[:, :1]], axis=2)
+    gaps: Floats = looks.take(places[:, 1:], 0) - looks.take(places[:, :1], 0)
+    distances = np.linalg.norm(gaps, axis=2)
     nearer = (distances[:, :1] < distances[:, 1:])[fair].mean()
     # By chance the share is a half, give or take 0.29 over the root of the number of independent pairs.
     pairs = len(np.unique(rows[fair.any(1)])) / 2

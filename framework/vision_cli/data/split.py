@@ -68,9 +68,11 @@ def deal_folds(units: NDArray[np.uint64], labels: Codes, count: int) -> Codes:
 
 def _wanted(sizes: Codes, shares: tuple[float, float, float]) -> Codes:
     """Images per class and side. A small class goes first to train, then to val, then to test."""
-    val = np.minimum(np.maximum(np.rint(sizes * shares[VAL]), 1), np.maximum(sizes - 1, 0))
+    val = np.maximum(np.rint(sizes * shares[VAL]), 1)
+    spare = np.maximum(sizes - 1, 0)
+    val = np.minimum(val, spare)
     test = np.maximum(np.rint(sizes * shares[TEST]), shares[TEST] > 0)
-    test = np.minimum(test, np.maximum(sizes - val - 1, 0))
+    test = np.minimum(test, spare - val)
     return np.stack([sizes - val - test, val, test], axis=1).astype(np.int64)
 
 

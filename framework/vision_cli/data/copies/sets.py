@@ -29,9 +29,10 @@ def _in_a_crowd(links: Codes, labels: Codes) -> NDArray[np.bool_]:
     cells, counts = np.unique(sets * classes + labels, return_counts=True)
     set_of, label_of = np.divmod(cells, classes)
     sizes, shares = np.bincount(sets, minlength=len(labels)), counts / np.bincount(labels)[label_of]
-    crowds = np.zeros(len(labels), bool)
+    crowds: NDArray[np.bool_] = np.zeros(len(labels), bool)
     crowds[set_of[((counts > 3) & (shares > 0.5)) | ((counts > 16) & (shares > 0.26))]] = True
     commonest = np.zeros(len(labels), np.int64)
     np.maximum.at(commonest, set_of, counts)
     crowds |= (sizes > 8) & (commonest < 0.8 * sizes)
-    return np.asarray(crowds[sets[links[0]]], bool)
+    set_of_link: Codes = sets.take(links[0])
+    return crowds.take(set_of_link)
