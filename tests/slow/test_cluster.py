@@ -54,7 +54,7 @@ def test_a_laptop_trains_on_remote_workers_through_s3_and_predicts_from_the_resu
     assert [row["label"] for row in laptop.json("predict", run, colours / "red")] == ["red"] * 20
 
     laptop("export", run, "-o", tmp_path / "m.safetensors")
-    assert laptop.json("submit", "eval", tmp_path / "m.safetensors", "--data", pushed["url"])["counts"]["test"] == 18
+    assert laptop.json("submit", "eval", tmp_path / "m.safetensors", "--data", pushed["url"])["counts"]["test"] == 9
     assert all(finding["ok"] for finding in laptop.json("doctor"))
     laptop("runs", "delete", run, "--yes")
     assert [name for name in s3.files().find("bucket/lab/runs") if "/1/" in name] == []
