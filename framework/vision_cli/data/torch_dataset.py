@@ -1,5 +1,6 @@
 """An existing `torch.utils.data.Dataset` as a dataset plugin's samples."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from vision_cli.data.decode import digest_of, read
 from vision_cli.errors import VisionError
 from vision_cli.registry.contracts import Sample
+
+# Images are read in threads, and a Dataset is written for processes: it may seek in one file, or seed a global RNG.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 def samples_from_torch(
@@ -34,4 +38,5 @@ def samples_from_torch(
 
 
 def _image(dataset: Any, index: int) -> Any:
-    return dataset[index][0]
+    with _ONE_AT_A_TIME:
+        return dataset[index][0]
