@@ -130,6 +130,11 @@ def _open(spec: DataSpec, cache: Cache, progress: Progress, plugin: Plugin | Non
     return plugin, root
 
 
+def scan_again(source: DataSpec, rules: DataSpec, cache: Cache, progress: Progress) -> Catalog:
+    """An earlier run's data as it is today, when the classes that `rules` names may have gone."""
+    return scan(source.model_copy(update={"exclude_class": [], "rename_class": {}}), cache, progress, rules)
+
+
 def scan(
     spec: DataSpec, cache: Cache, progress: Progress, inherited: DataSpec | None = None, plugin: Plugin | None = None
 ) -> Catalog:

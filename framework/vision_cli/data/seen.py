@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vision_cli.data.cache import Cache
-from vision_cli.data.catalog import Catalog, scan
+from vision_cli.data.catalog import Catalog, scan_again
 from vision_cli.data.groups import GroupingUnfit
 from vision_cli.data.progress import Progress
 from vision_cli.data.ties import Digests, Ties, find_ties
@@ -40,11 +40,8 @@ class Seen:
         lacking = np.setdiff1d(self.all, catalog.digests)
         if not len(lacking) or self.source is None or not self.source.data:
             return []
-        rules = DataSpec(exclude_class=self.source.exclude_class, rename_class=self.source.rename_class)
         try:
-            found = scan(
-                self.source.model_copy(update={"exclude_class": [], "rename_class": {}}), cache, progress, rules
-            )
+            found = scan_again(self.source, self.source, cache, progress)
         except VisionError:  # Moved or deleted. Identical files are still known by their digests.
             return []
         return [found.select(np.isin(found.digests, lacking))]

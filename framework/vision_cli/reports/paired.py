@@ -8,7 +8,7 @@ import numpy as np
 
 from vision_cli.data import manifest
 from vision_cli.data.cache import Cache
-from vision_cli.data.catalog import scan
+from vision_cli.data.catalog import scan_again
 from vision_cli.data.progress import Progress
 from vision_cli.data.seen import Seen, ties_to_seen
 from vision_cli.data.ties import Doubt
@@ -131,7 +131,7 @@ def _held_out_today(
         exclude_class=[*newer.rules.exclude_class, *source.exclude_class],
         rename_class=newer.rules.rename_class | source.rename_class,
     )
-    catalog = scan(source.model_copy(update={"exclude_class": [], "rename_class": {}}), cache, progress, rules)
+    catalog = scan_again(source, rules, cache, progress)
     if not len(catalog):
         raise VisionError("It has no images.")
     ties = ties_to_seen(catalog, [model.seen for model in models], newer.group_by, cache, progress)

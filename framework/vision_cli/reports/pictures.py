@@ -5,11 +5,11 @@ from typing import Any
 
 from vision_cli.data import decode, manifest
 from vision_cli.data.cache import Cache
-from vision_cli.data.catalog import scan
+from vision_cli.data.catalog import scan_again
 from vision_cli.data.progress import silent
 from vision_cli.errors import VisionError, storable
 from vision_cli.settings import Settings
-from vision_cli.spec import data_spec_of
+from vision_cli.spec import DataSpec, data_spec_of
 from vision_cli.store.queries import Store
 from vision_cli.store.records import Run
 
@@ -41,8 +41,7 @@ def pictures_of(store: Store, settings: Settings, run: Run) -> Pictures:
     owner, path = store.run(run.trained_by), store.read_row(run.trained_by).manifest
     if path is None:
         raise VisionError(f"Run {run.id} has not read its data yet.")
-    spec = data_spec_of(owner.config).model_copy(update={"exclude_class": [], "rename_class": {}})
-    catalog = scan(spec, Cache(settings), silent)
+    catalog = scan_again(data_spec_of(owner.config), DataSpec(), Cache(settings), silent)
     by_digest = dict(zip(catalog.digests.tolist(), catalog.images.tolist(), strict=True))
     pinned = ((storable(row.id), int(row.digest, 16)) for row in manifest.loads(store.artifacts.read(path)))
     return Pictures(
